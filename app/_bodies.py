@@ -8,8 +8,8 @@ import numpy as np
 from starlette.requests import Request
 
 from ..tensor import DeadlineExceededError, InvalidArgumentError, TooLargeError
-from ..tensor._buffers import Buffer, aligned_empty
-from ..wire._binary import CHUNK
+from ..tensor.buffers import Buffer, aligned_empty
+from ..wire.binary import CHUNK
 from ._settings import Settings
 
 

@@ -16,10 +16,10 @@ from ..storage._commit import Committed
 from ..storage._model import StoredModel
 from ..storage._version import StoredRevision
 from ..tensor import DeadlineExceededError, InvalidArgumentError, NotFoundError
-from ..tensor._buffers import Buffer
-from ..wire._binary import HEADER_LENGTH, decode_framed, split_frame
-from ..wire._json import loads
-from ..wire._schemas import AtQuery, NewestQuery, Schema, WaitQuery, validate
+from ..tensor.buffers import Buffer
+from ..wire.binary import HEADER_LENGTH, decode_framed, split_frame
+from ..wire.json import loads
+from ..wire.schemas import AtQuery, NewestQuery, Schema, WaitQuery, validate
 from . import _bodies
 from ._service import Service
 from ._settings import Role

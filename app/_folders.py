@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..runtime._names import check_name
+from ..runtime.names import check_name
 from ..tensor import InvalidArgumentError, NotFoundError
-from ..tensor._buffers import Hasher
+from ..tensor.buffers import Hasher
 
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _PARTS = ("variables", "assets", "assets.extra")

@@ -8,9 +8,9 @@ from starlette.responses import Response
 from ..runtime import Change
 from ..storage._catalog import Head
 from ..storage._feed import changes_since
-from ..tensor._records import info_to_json
-from ..wire import _schemas as schemas
-from ..wire._binary import RAW, Body, encode_framed, encode_json
+from ..tensor.records import info_to_json
+from ..wire import schemas
+from ..wire.binary import RAW, Body, encode_framed, encode_json
 from ._bodies import check_size
 from ._call import Call
 from ._openapi import binary

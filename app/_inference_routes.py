@@ -9,9 +9,9 @@ from starlette.responses import Response
 from ..predict._graph import Entry, Tensors
 from ..storage import _names
 from ..tensor import InvalidArgumentError, TensorSpec, VarhouseError
-from ..wire import _inference as inference
-from ..wire._json import loads
-from ..wire._schemas import NewestQuery, WaitQuery, validate
+from ..wire import inference
+from ..wire.json import loads
+from ..wire.schemas import NewestQuery, WaitQuery, validate
 from ._call import Call
 from ._health_routes import check_ready
 from ._openapi import headers

@@ -12,10 +12,10 @@ from ..storage._catalog import Address
 from ..storage._commit import Committed
 from ..storage._import import Arrival, import_version
 from ..tensor import DataLossError, InvalidArgumentError, NotFoundError, VarhouseError
-from ..tensor._buffers import Hasher
-from ..tensor._memory import as_source
-from ..wire import _schemas as schemas
-from ..wire._binary import CHUNK, RAW
+from ..tensor.buffers import Hasher
+from ..tensor.memory import as_source
+from ..wire import schemas
+from ..wire.binary import CHUNK, RAW
 from . import _bodies
 from ._call import Call
 from ._openapi import binary, headers

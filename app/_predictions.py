@@ -7,8 +7,8 @@ from ..predict._engine import StaleEngineError
 from ..predict._graph import Entry, Tensors
 from ..storage._catalog import Head
 from ..tensor import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from ..tensor._dtypes import Array
-from ..wire._schemas import NewestQuery, WaitQuery
+from ..tensor.dtypes import Array
+from ..wire.schemas import NewestQuery, WaitQuery
 from ._bodies import check_size
 from ._call import Call
 from ._tensors import json_size

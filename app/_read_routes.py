@@ -8,12 +8,12 @@ from starlette.responses import Response
 from .. import loader
 from ..storage._version import StoredRevision
 from ..tensor import NotFoundError, TooLargeError, VariableInfo
-from ..tensor._dtypes import Array
-from ..tensor._records import info_to_json, signatures_to_json
-from ..tensor._selection import Selection
-from ..tensor._source import about
-from ..wire import _schemas as schemas
-from ..wire._binary import NPY, RAW, encode_npy, encode_raw
+from ..tensor.dtypes import Array
+from ..tensor.records import info_to_json, signatures_to_json
+from ..tensor.selection import Selection
+from ..tensor.source import about
+from ..wire import schemas
+from ..wire.binary import NPY, RAW, encode_npy, encode_raw
 from ._call import Call
 from ._openapi import binary, headers
 from ._responses import body_response, json_response, slow_response

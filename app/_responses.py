@@ -9,9 +9,9 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ..tensor import VarhouseError
-from ..tensor._buffers import Buffer
-from ..wire._binary import CHUNK, JSON, Body, encode_json
-from ..wire._errors import error_to_json
+from ..tensor.buffers import Buffer
+from ..wire.binary import CHUNK, JSON, Body, encode_json
+from ..wire.errors import error_to_json
 
 
 def json_response(content: Any, status: int = 200) -> Response:

@@ -12,7 +12,7 @@ from google.protobuf import text_format
 
 from ..predict._options import Batching, Options
 from ..predict._schema import MODEL_TYPES, new
-from ..runtime._names import check_name
+from ..runtime.names import check_name
 from ..tensor import InvalidArgumentError, VarhouseError
 from ._folders import Policy, Watched, by_name, numbered
 from ._settings import Settings

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from google.protobuf.json_format import MessageToDict
 from starlette.responses import Response
 
-from ..loader._saved_model import graph_file, meta_graph
+from ..loader.tensorflow.saved_model import graph_file, meta_graph
 from ..predict._examples import classification, example_inputs, regression, serialize
 from ..predict._graph import Entry, Tensors
 from ..runtime import VersionInfo
@@ -15,9 +15,9 @@ from ..storage import _names
 from ..storage._catalog import Head
 from ..storage._version import Version
 from ..tensor import NotFoundError, PermissionDeniedError, UnauthenticatedError
-from ..wire import _serving as serving
-from ..wire._binary import Body
-from ..wire._schemas import NewestQuery, Query, WaitQuery, validate
+from ..wire import serving
+from ..wire.binary import Body
+from ..wire.schemas import NewestQuery, Query, WaitQuery, validate
 from ._bodies import check_size
 from ._call import Call
 from ._openapi import headers

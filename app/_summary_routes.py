@@ -8,8 +8,8 @@ from starlette.responses import Response
 from ..storage._difference import difference, touched
 from ..storage._log import expired
 from ..tensor import InvalidArgumentError, Source, TensorSpec, heat_map, statistics
-from ..tensor._records import spec_to_json
-from ..wire import _summaries as schemas
+from ..tensor.records import spec_to_json
+from ..wire import summaries as schemas
 from ._call import Call
 from ._responses import json_response
 from ._routing import Routes

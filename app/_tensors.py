@@ -8,11 +8,11 @@ from starlette.responses import Response
 
 from ..storage._version import StoredRevision
 from ..tensor import VariableInfo
-from ..tensor._dtypes import Array
-from ..tensor._selection import Selection
-from ..tensor._source import about
-from ..tensor._spec import Shape
-from ..wire._binary import JSON, NPY, RAW, encode_framed, encode_json
+from ..tensor.dtypes import Array
+from ..tensor.selection import Selection
+from ..tensor.source import about
+from ..tensor.spec import Shape
+from ..wire.binary import JSON, NPY, RAW, encode_framed, encode_json
 from ._bodies import check_size
 from ._call import Call
 from ._responses import body_response

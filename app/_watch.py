@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .. import loader
-from ..loader._progress import progress_bar
+from ..loader.progress import progress_bar
 from ..runtime import VersionInfo
-from ..runtime._records import VersionState
+from ..runtime.records import VersionState
 from ..storage import _names
 from ..storage._catalog import Address, Catalog, Head
 from ..storage._import import Arrival, import_version

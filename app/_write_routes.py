@@ -14,10 +14,10 @@ from ..tensor import (
     TensorSpec,
     TooLargeError,
 )
-from ..tensor._source import about
-from ..tensor._values import to_array
-from ..wire import _schemas as schemas
-from ..wire._binary import HEADER_LENGTH, NPY, RAW, checked_tensor, decode_npy, raw_spec
+from ..tensor.source import about
+from ..tensor.values import to_array
+from ..wire import schemas
+from ..wire.binary import HEADER_LENGTH, NPY, RAW, checked_tensor, decode_npy, raw_spec
 from ._call import Call
 from ._openapi import binary, headers
 from ._read_routes import etag, listed_tags

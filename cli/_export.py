@@ -8,9 +8,9 @@ from typing import Any
 from click import argument, command, option
 
 from .. import loader
-from ..loader._progress import progress_bar
+from ..loader.progress import progress_bar
 from ..tensor import InvalidArgumentError
-from ..tensor._records import spec_to_json
+from ..tensor.records import spec_to_json
 from ._assignments import parse_assignments
 from ._options import SOURCE_HELP, json_option, open_source, role_option, source_options
 from ._output import counted, format_bytes, print_json, print_table, printable

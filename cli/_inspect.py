@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from click import argument, command, option
 
-from ..loader._progress import busy_bar, progress_bar
 from ..loader._save import check_not_input, save, staging
+from ..loader.progress import busy_bar, progress_bar
 from ..tensor import InvalidArgumentError, Source, Statistics, VariableInfo, statistics
-from ..tensor._records import info_to_json, signatures_to_json
-from ..tensor._spec import format_shape
+from ..tensor.records import info_to_json, signatures_to_json
+from ..tensor.spec import format_shape
 from ._options import (
     SOURCE_HELP,
     json_option,
@@ -134,7 +134,7 @@ def get(
 
 def _to_json(content: object) -> str:
     """The service's JSON, in ASCII, which no terminal acts on."""
-    from ..wire._json import dumps
+    from ..wire.json import dumps
 
     return re.sub(r"[^ -~]+", lambda match: json.dumps(match[0])[1:-1], dumps(content).decode())
 

@@ -10,7 +10,7 @@ from click import Choice, IntRange, option
 
 from .. import loader
 from ..tensor import Source
-from ..tensor._variables import Role
+from ..tensor.variables import Role
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -63,7 +63,7 @@ def open_source(
     location: str, tags: str | None, max_bytes: int | None, token: str | None, ca_file: str | None
 ) -> AbstractContextManager[Source]:
     if re.match(r"https?://|[\w.-]+:\d+/v1/", location, re.IGNORECASE):  # Or one meant as a URL.
-        from ..client._url import open_url
+        from ..client.url import open_url
 
         return open_url(location, token=token, ca_file=ca_file)
     return loader.open(Path(location).expanduser(), mmap=False, tags=tags, max_bytes=max_bytes)

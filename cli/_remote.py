@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from click import argument, command, option
 
-from ..loader._progress import busy_bar, progress_bar
+from ..loader.progress import busy_bar, progress_bar
 from ..tensor import InvalidArgumentError, Operation
 from ._assignments import parse_assignments
 from ._options import (
@@ -34,7 +34,7 @@ _set_label = option("--set-label", metavar="NAME", help="Pin this label to the n
 def _model(
     url: str, token: str | None, ca_file: str | None
 ) -> "AbstractContextManager[RemoteModel]":
-    from ..client._url import model_at
+    from ..client.url import model_at
 
     return model_at(url, token, ca_file)
 
@@ -142,7 +142,7 @@ def label(
     url: str, name: str, pin: bool, remove: bool, token: str | None, ca_file: str | None
 ) -> None:
     """Make a label follow the URL's version, or pin the URL's ?revision=N."""
-    from ..client._url import revision_at
+    from ..client.url import revision_at
 
     with revision_at(url, token, ca_file) as (model, revision):
         if remove:

@@ -4,7 +4,7 @@ import os
 from typing import Self
 
 from ..runtime import Label, ModelInfo, VersionInfo
-from ..runtime._registry import Registry
+from ..runtime.registry import Registry
 from ._model import RemoteModel
 from ._transport import Transport
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import httptools
 
-from ..tensor._buffers import Buffer
+from ..tensor.buffers import Buffer
 
 _IDLE_CONNECTIONS = 64
 _RECEIVE = 1 << 16

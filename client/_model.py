@@ -9,18 +9,18 @@ from datetime import datetime
 from typing import IO, Any
 
 from ..runtime import Change, Changes, Model, Revision, Snapshot
-from ..runtime._model import WAIT_SECONDS, part_of
-from ..runtime._names import check_address, check_name
-from ..runtime._registry import Registry
+from ..runtime.model import WAIT_SECONDS, part_of
+from ..runtime.names import check_address, check_name
+from ..runtime.registry import Registry
 from ..tensor import DType, InvalidArgumentError, Operation
-from ..tensor._delta import Delta
-from ..tensor._dtypes import Array
-from ..tensor._memory import as_source
-from ..tensor._records import info_from_json
-from ..tensor._selection import Selection, SliceLike
-from ..tensor._source import Progress, about
-from ..tensor._values import is_typed, to_array
-from ..wire._binary import CHUNK, RAW
+from ..tensor.delta import Delta
+from ..tensor.dtypes import Array
+from ..tensor.memory import as_source
+from ..tensor.records import info_from_json
+from ..tensor.selection import Selection, SliceLike
+from ..tensor.source import Progress, about
+from ..tensor.values import is_typed, to_array
+from ..wire.binary import CHUNK, RAW
 from ._predict import Prediction, infer
 from ._remote import RemoteRevision, read_parts
 from ._transport import Transport, new_key

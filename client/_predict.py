@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..runtime._model import WAIT_SECONDS
+from ..runtime.model import WAIT_SECONDS
 from ..tensor import InvalidArgumentError
-from ..tensor._dtypes import Array
-from ..wire._binary import HEADER_LENGTH, split_frame
+from ..tensor.dtypes import Array
+from ..wire.binary import HEADER_LENGTH, split_frame
 from ._transport import Transport, read_body
 
 
@@ -24,7 +24,7 @@ def infer(
     signature: str | None,
     query: Mapping[str, Any],
 ) -> Prediction:
-    from ..wire._inference import decode_answer, encode_request  # Only predictions need pydantic.
+    from ..wire.inference import decode_answer, encode_request  # Only predictions need pydantic.
 
     if not isinstance(inputs, Mapping):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise InvalidArgumentError('expected inputs by alias, such as {"item": ids}')

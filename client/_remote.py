@@ -6,13 +6,13 @@ from typing import Any
 from urllib.parse import quote
 
 from ..tensor import Attachment, Signature, Source, VariableInfo, from_buffer
-from ..tensor._buffers import Buffer
-from ..tensor._dtypes import Array
-from ..tensor._records import info_from_json, signatures_from_json
-from ..tensor._selection import Selection
-from ..tensor._source import piece_length
-from ..tensor._variables import Variables
-from ..wire._binary import raw_spec
+from ..tensor.buffers import Buffer
+from ..tensor.dtypes import Array
+from ..tensor.records import info_from_json, signatures_from_json
+from ..tensor.selection import Selection
+from ..tensor.source import piece_length
+from ..tensor.variables import Variables
+from ..wire.binary import raw_spec
 from ._transport import Transport, read_body
 
 

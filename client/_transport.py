@@ -14,9 +14,9 @@ import numpy as np
 import orjson
 
 from ..tensor import DeadlineExceededError, InvalidArgumentError, UnavailableError, VarhouseError
-from ..tensor._buffers import Buffer, aligned_empty
-from ..wire._binary import HEADER_LENGTH, Body, decode_framed, encode_framed, split_frame
-from ..wire._errors import error_from_json
+from ..tensor.buffers import Buffer, aligned_empty
+from ..wire.binary import HEADER_LENGTH, Body, decode_framed, encode_framed, split_frame
+from ..wire.errors import error_from_json
 from ._http import Connections, NotSentError, Response
 
 _PASSING_STATUSES = (429, 502, 503)

@@ -17,8 +17,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
 from ..tensor import Attachment, DataLossError, InvalidArgumentError, TooLargeError, VarhouseError
-from ..tensor._buffers import Buffer
-from ._files import CHUNK_BYTES, File, Files, is_inside
+from ..tensor.buffers import Buffer
+from .files import CHUNK_BYTES, File, Files, is_inside
 
 _MAX_MEMBERS = 100_000
 _MAX_DEPTH = 15

@@ -7,13 +7,13 @@ from fnmatch import fnmatchcase
 from typing import Any, get_args
 
 from ..tensor import DType, InvalidArgumentError, NotFoundError, Source, TensorSpec
-from ..tensor._cast import cast
-from ..tensor._dtypes import Array
-from ..tensor._memory import as_source
-from ..tensor._selection import Selection
-from ..tensor._source import Progress, about
-from ..tensor._values import to_array
-from ..tensor._variables import Role, VariableInfo, Variables, check_variable_name
+from ..tensor.cast import cast
+from ..tensor.dtypes import Array
+from ..tensor.memory import as_source
+from ..tensor.selection import Selection
+from ..tensor.source import Progress, about
+from ..tensor.values import to_array
+from ..tensor.variables import Role, VariableInfo, Variables, check_variable_name
 
 Problems = list[tuple[str, str]]
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from ..tensor import DataLossError, DType, InvalidArgumentError, VarhouseError
-from ..tensor._dtypes import Array
-from ..tensor._source import piece_length
-from ..tensor._values import to_array
-from ._files import File, Files
+from ..tensor.dtypes import Array
+from ..tensor.source import piece_length
+from ..tensor.values import to_array
 from ._notes import apply_note, load_notes
 from ._source import Contents
 from ._stored import Decoded, Extent, Stored, blocks
-from ._tensor_proto import checked_shape
+from .files import File, Files
+from .tensorflow.tensor_proto import checked_shape
 
 os.environ.setdefault("HDF5_PLUGIN_PRELOAD", "::")  # A file's filters must not load libraries.
 h5py: Any = import_module("h5py")

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 
 from ..tensor import InvalidArgumentError
-from ._bundle import Bundle, read_bundle
-from ._bundle_v1 import read_bundle_v1
-from ._files import Files
 from ._recognise import recognise, refuse_foreign
-from ._saved_model import GRAPH_FILES, KEPT_FOLDERS
-from ._schema import parse
-from ._table import is_table
+from .files import Files
+from .tensorflow.bundle import Bundle, read_bundle
+from .tensorflow.bundle_v1 import read_bundle_v1
+from .tensorflow.saved_model import GRAPH_FILES, KEPT_FOLDERS
+from .tensorflow.schema import parse
+from .tensorflow.table import is_table
 
 _BUNDLE_PART = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 _WEIGHT_SUFFIXES = (

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, get_args
 
 from ..tensor import DataLossError, Quantization, VariableInfo
-from ..tensor._variables import Role
+from ..tensor.variables import Role
 
 Note = dict[str, Any]
 

@@ -12,16 +12,16 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..tensor import DataLossError, DType, InvalidArgumentError, Source, VariableInfo
-from ..tensor._buffers import to_buffer
-from ..tensor._dtypes import Array
-from ..tensor._spec import Shape
-from ..tensor._values import to_array
+from ..tensor.buffers import to_buffer
+from ..tensor.dtypes import Array
+from ..tensor.spec import Shape
+from ..tensor.values import to_array
 from ._archives import reading
-from ._files import CHUNK_BYTES, File, Files
 from ._notes import apply_note, dump_notes, load_notes, note_of
 from ._source import Contents
 from ._stored import Decoded
-from ._tensor_proto import checked_shape
+from .files import CHUNK_BYTES, File, Files
+from .tensorflow.tensor_proto import checked_shape
 
 _MAX_COMMENT_BYTES = 0xFFFF
 

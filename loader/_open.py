@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any, cast
 
 from ..tensor import DataLossError, InvalidArgumentError, NotFoundError, Source, VarhouseError
-from . import _graph_def, _safetensors, _tflite
-from ._bundle import Bundle
-from ._bundle_v1 import read_bundle_v1
-from ._checkpoint import checkpoint_contents
-from ._files import File, Files, is_inside
+from . import _safetensors, _tflite
 from ._locate import find_graph, find_in_folder, find_shard_index, newest_prefix, read_checkpoint
 from ._recognise import PYTORCH, recognise, refuse_foreign
-from ._saved_model import saved_model_contents
 from ._source import Contents, FileSource
+from .files import File, Files, is_inside
+from .tensorflow import graph_def
+from .tensorflow.bundle import Bundle
+from .tensorflow.bundle_v1 import read_bundle_v1
+from .tensorflow.checkpoint import checkpoint_contents
+from .tensorflow.saved_model import saved_model_contents
 
 _STRING_BYTES = 8  # What an empty string takes in an array.
 _MAX_ARCHIVES = 3  # One inside the other.
@@ -81,7 +82,7 @@ class _Opener:
 
     def _saved_model(self, graph: Path) -> Contents:
         if recognise(self.files[graph]) == "graph":  # A frozen graph, misnamed.
-            return _graph_def.read(self.files[graph])
+            return graph_def.read(self.files[graph])
         prefix = graph.parent / "variables" / "variables"
         bundle = read_checkpoint(self.files, prefix) or Bundle(f"{prefix}.index")
         return saved_model_contents(self.files, graph, bundle, self.tags)
@@ -101,7 +102,7 @@ class _Opener:
             case "saved":
                 return self._saved_model(file.path)
             case "graph" if file.path.suffix != ".meta":
-                return _graph_def.read(file)
+                return graph_def.read(file)
             case "zip" | "tar" as kind:
                 return self._archive(file, kind)
             case _:
@@ -114,9 +115,9 @@ class _Opener:
         )
 
     def _hdf5(self, paths: list[Path]) -> Contents:
-        from . import _keras
+        from .keras import reader as keras
 
-        return _keras.read(self.files, paths)
+        return keras.read(self.files, paths)
 
     def _archive(self, file: File, kind: str) -> Contents | Path:
         from . import _archives, _npz

@@ -4,9 +4,9 @@ import re
 from typing import Literal
 
 from ..tensor import InvalidArgumentError
-from ._files import File
-from ._graph_def import is_graph
-from ._table import is_table
+from .files import File
+from .tensorflow.graph_def import is_graph
+from .tensorflow.table import is_table
 
 Kind = Literal["hdf5", "tflite", "zip", "tar", "safetensors", "table", "shards", "saved", "graph"]
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ..tensor import DataLossError, DType, InvalidArgumentError, Source, TooLargeError, VariableInfo
-from ..tensor._buffers import to_buffer
-from ._files import File
+from ..tensor.buffers import to_buffer
 from ._notes import apply_note, dump_notes, load_notes, note_of
 from ._source import Contents
 from ._stored import Stored, laid_out
-from ._tensor_proto import checked_shape
+from .files import File
+from .tensorflow.tensor_proto import checked_shape
 
 _MAX_HEADER_BYTES = 100_000_000
 _METADATA = "__metadata__"

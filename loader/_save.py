@@ -21,20 +21,20 @@ from ..tensor import (
     Source,
     VariableInfo,
 )
-from ..tensor._buffers import Buffer
-from ..tensor._memory import as_source
-from ..tensor._source import Progress
-from ._bundle import shard_path
+from ..tensor.buffers import Buffer
+from ..tensor.memory import as_source
+from ..tensor.source import Progress
 from ._edits import Edited, Edits
-from ._model_writer import (
+from ._source import FileSource
+from .tensorflow.bundle import shard_path
+from .tensorflow.model_writer import (
     Layout,
     checkpoint_layout,
     graph_problems,
     key_problems,
     saved_model_layout,
 )
-from ._saved_model import graph_file
-from ._source import FileSource
+from .tensorflow.saved_model import graph_file
 
 Format = Literal["saved_model", "checkpoint", "tar", "safetensors", "hdf5", "npz"]
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from ..tensor import Attachment, DataLossError, Signature, Source, VariableInfo
-from ..tensor._buffers import aligned_empty, read_only
-from ..tensor._dtypes import Array
-from ..tensor._selection import WHOLE, Selection
-from ..tensor._source import piece_length
-from ..tensor._variables import Role, Variables
-from ._files import Files
+from ..tensor.buffers import aligned_empty, read_only
+from ..tensor.dtypes import Array
+from ..tensor.selection import WHOLE, Selection
+from ..tensor.source import piece_length
+from ..tensor.variables import Role, Variables
 from ._stored import Cursor, Stored
+from .files import Files
 
 
 @dataclass

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from ..tensor import DataLossError, DType
-from ..tensor._buffers import aligned_empty, read_only
-from ..tensor._dtypes import Array
-from ..tensor._spec import Shape
-from ._files import File
-from ._table import crc32c, mask
+from ..tensor.buffers import aligned_empty, read_only
+from ..tensor.dtypes import Array
+from ..tensor.spec import Shape
+from .files import File
+from .tensorflow.table import crc32c, mask
 
 
 class Stored:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from ..tensor import DataLossError, DType, Quantization, UnimplementedError
-from ..tensor._dtypes import Array
-from ..tensor._spec import Shape, format_shape
-from ._files import File
+from ..tensor.dtypes import Array
+from ..tensor.spec import Shape, format_shape
 from ._source import Contents
 from ._stored import Decoded, Stored, laid_out
-from ._tensor_proto import checked_shape
+from .files import File
+from .tensorflow.tensor_proto import checked_shape
 
 # TensorType, in the order of its numbers.
 _TYPES = """FLOAT32 FLOAT16 INT32 UINT8 INT64 STRING BOOL INT16 COMPLEX64 INT8 FLOAT64 COMPLEX128

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ..tensor import InvalidArgumentError, MismatchError, UnavailableError
-from ..tensor._dtypes import Array
+from ..tensor.dtypes import Array
 from ._graph import Tensors
 from ._options import Batching
 

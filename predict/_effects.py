@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 
-from ..loader._restore_op import VARIABLE_OPS, node_name
+from ..loader.tensorflow.restore_op import VARIABLE_OPS, node_name
 from ._tensorflow import tensorflow
 
 Node = Any  # A NodeDef.

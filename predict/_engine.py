@@ -23,8 +23,8 @@ from ..tensor import (
     UnimplementedError,
     VariableInfo,
 )
-from ..tensor._buffers import to_buffer
-from ..tensor._dtypes import Array
+from ..tensor.buffers import to_buffer
+from ..tensor.dtypes import Array
 from ._graph import Entry, Tensors
 from ._lock import SharedLock
 from ._options import Options

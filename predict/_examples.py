@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..tensor import DType, InvalidArgumentError
-from ..tensor._dtypes import Array
-from ..tensor._source import about
-from ..tensor._values import to_array
+from ..tensor.dtypes import Array
+from ..tensor.source import about
+from ..tensor.values import to_array
 from ._graph import Entry, Tensors
 from ._schema import new
 

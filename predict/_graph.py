@@ -7,9 +7,9 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from ..loader._files import contents, is_inside
-from ..loader._restore_op import RestoreTarget, node_name, restore_targets
-from ..loader._saved_model import graph_file
+from ..loader.files import contents, is_inside
+from ..loader.tensorflow.restore_op import RestoreTarget, node_name, restore_targets
+from ..loader.tensorflow.saved_model import graph_file
 from ..tensor import (
     DType,
     InvalidArgumentError,
@@ -18,8 +18,8 @@ from ..tensor import (
     Source,
     TensorSpec,
 )
-from ..tensor._dtypes import Array
-from ..tensor._values import to_array
+from ..tensor.dtypes import Array
+from ..tensor.values import to_array
 from ._effects import Effects, GraphEffects
 from ._tensorflow import lacks, tensorflow
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, message_factory
 
-from ..loader import _schema as base  # pyright: ignore[reportPrivateUsage]
+from ..loader.tensorflow import schema as base
 
 _MESSAGES = """
 Example               features=1:Features

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from .. import loader
-from ..loader._restore_op import RestoreTarget
-from ..loader._saved_model import graph_file
+from ..loader.tensorflow.restore_op import RestoreTarget
+from ..loader.tensorflow.saved_model import graph_file
 from ..tensor import DType, FailedPreconditionError, Source, VarhouseError, VariableInfo
-from ..tensor._delta import Delta
-from ..tensor._dtypes import Array
+from ..tensor.delta import Delta
+from ..tensor.dtypes import Array
 from ._graph import Entry, Graph, Tensors
 from ._options import Options
 from ._tensorflow import load_error, run_error, tensorflow

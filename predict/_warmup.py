@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from ..loader._files import contents
-from ..loader._table import crc32c, mask
-from ..loader._tensor_proto import known_dtype, known_shape, proto_chunks
+from ..loader.files import contents
+from ..loader.tensorflow.table import crc32c, mask
+from ..loader.tensorflow.tensor_proto import known_dtype, known_shape, proto_chunks
 from ..tensor import FailedPreconditionError, InvalidArgumentError, Source, VarhouseError
-from ..tensor._dtypes import Array
+from ..tensor.dtypes import Array
 from ._engine import Engine
 from ._examples import example_inputs
 from ._graph import Entry, Tensors

@@ -2,10 +2,10 @@
 
 from ._future import TensorFuture, VariableKey
 from ._mirror import Mirror
-from ._model import Model
-from ._records import Change, Changes, Label, ModelInfo, Revision, VersionInfo
 from ._snapshot import Snapshot
 from ._writer import Transaction
+from .model import Model
+from .records import Change, Changes, Label, ModelInfo, Revision, VersionInfo
 
 __all__ = [
     "Change",

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..tensor import DType, InvalidArgumentError
-from ..tensor._dtypes import Array
-from ..tensor._selection import WHOLE, Selection
-from ..tensor._spec import Shape, format_shape
+from ..tensor.dtypes import Array
+from ..tensor.selection import WHOLE, Selection
+from ..tensor.spec import Shape, format_shape
 
 
 def check_placement(dtype: DType, shape: Shape, sharding: Any) -> None:

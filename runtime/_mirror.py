@@ -15,12 +15,12 @@ from ..tensor import (
     UnavailableError,
     VariableInfo,
 )
-from ..tensor._buffers import read_only
-from ..tensor._delta import SharedArray
-from ..tensor._dtypes import Array
-from ..tensor._selection import Selection
-from ..tensor._variables import Variables
-from ._records import Change, Changes
+from ..tensor.buffers import read_only
+from ..tensor.delta import SharedArray
+from ..tensor.dtypes import Array
+from ..tensor.selection import Selection
+from ..tensor.variables import Variables
+from .records import Change, Changes
 
 _log = logging.getLogger("varhouse")
 _POLL_SECONDS = 1.0  # Also the longest that `close` waits for an idle poll.

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..tensor import TensorSpec
 from ._future import TensorFuture, settle
-from ._registry import BACKGROUND_WORKERS
+from .registry import BACKGROUND_WORKERS
 
 
 class Prefetch:

@@ -2,7 +2,7 @@
 
 from ..tensor import MismatchError, Operation, Source, TensorSpec
 from ..tensor._diff import match
-from ..tensor._source import Progress
+from ..tensor.source import Progress
 
 
 def plan_push(source: Source, target: Source, progress: Progress | None) -> list[Operation]:

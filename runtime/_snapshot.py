@@ -18,16 +18,16 @@ from ..tensor import (
     VarhouseError,
     VariableInfo,
 )
-from ..tensor._buffers import read_only
-from ..tensor._cast import cast
-from ..tensor._dtypes import Array
-from ..tensor._selection import WHOLE, Selection
-from ..tensor._source import about
-from ..tensor._variables import Variables
+from ..tensor.buffers import read_only
+from ..tensor.cast import cast
+from ..tensor.dtypes import Array
+from ..tensor.selection import WHOLE, Selection
+from ..tensor.source import about
+from ..tensor.variables import Variables
 from ._devices import check_placement, place
 from ._future import TensorFuture, VariableKey
 from ._prefetch import Prefetch
-from ._registry import ENTRY_BYTES, Registry
+from .registry import ENTRY_BYTES, Registry
 
 
 class Snapshot(Source):

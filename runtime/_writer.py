@@ -9,9 +9,9 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 import numpy.typing as npt
 
 from ..tensor import DType, FailedPreconditionError, Operation
-from ..tensor._selection import SliceLike
-from ..tensor._source import about
-from ..tensor._values import is_typed, to_array
+from ..tensor.selection import SliceLike
+from ..tensor.source import about
+from ..tensor.values import is_typed, to_array
 
 Result = TypeVar("Result")
 

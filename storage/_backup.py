@@ -3,7 +3,7 @@
 from sqlalchemy import delete, insert, select
 
 from ..tensor import AlreadyExistsError, DataLossError
-from ..tensor._source import Progress
+from ..tensor.source import Progress
 from ._catalog import FILES_LOCK, Catalog
 from ._files import checked
 from ._schema import models, settings, tables

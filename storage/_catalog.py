@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 
 from sqlalchemy import Connection, bindparam, insert, null, select, update
 
-from ..runtime._names import check_address, check_number
+from ..runtime.names import check_address, check_number
 from ..tensor import FailedPreconditionError, NotFoundError, OutOfRangeError
-from ..tensor._variables import suggest
+from ..tensor.variables import suggest
 from . import _disk
 from ._database import Database
 from ._files import Files

@@ -13,10 +13,10 @@ from contextlib import suppress
 import numpy as np
 
 from ..tensor import DataLossError, DType, from_buffer
-from ..tensor._buffers import Buffer, aligned_copy, read_only
-from ..tensor._delta import Delta, SharedArray
-from ..tensor._dtypes import Array
-from ..tensor._selection import Selection
+from ..tensor.buffers import Buffer, aligned_copy, read_only
+from ..tensor.delta import Delta, SharedArray
+from ..tensor.dtypes import Array
+from ..tensor.selection import Selection
 from ._log import Log
 from ._manifest import Entry, Manifest
 

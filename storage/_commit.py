@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import orjson
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
-from ..runtime._names import check_name
+from ..runtime.names import check_name
 from ..tensor import (
     ConflictError,
     DataLossError,
@@ -22,10 +22,10 @@ from ..tensor import (
     InvalidArgumentError,
     VariableInfo,
 )
-from ..tensor._buffers import Buffer, Hasher, to_buffer
-from ..tensor._delta import Delta
-from ..tensor._dtypes import Array
-from ..tensor._operations import Edit
+from ..tensor.buffers import Buffer, Hasher, to_buffer
+from ..tensor.delta import Delta
+from ..tensor.dtypes import Array
+from ..tensor.operations import Edit
 from ._catalog import FILES_LOCK, Address, Catalog
 from ._files import Blob, Files
 from ._manifest import Entry

@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 
 from ..tensor import Source, TensorSpec, VariableInfo, diff
-from ..tensor._dtypes import Array
-from ..tensor._selection import Selection
-from ..tensor._source import piece_length
-from ..tensor._variables import Variables
+from ..tensor.dtypes import Array
+from ..tensor.selection import Selection
+from ..tensor.source import piece_length
+from ..tensor.variables import Variables
 from ._version import StoredRevision
 
 _MEASURES = ("kind", "elements_changed", "rows_changed", "max_error", "new_non_finite")

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..tensor import ResourceExhaustedError, UnavailableError, VarhouseError
-from ..tensor._buffers import Buffer
+from ..tensor.buffers import Buffer
 
 _MAP_FROM = 1 << 20  # The kernel allows about 65,000 mappings, so small files are read.
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ..runtime import Change, Changes
 from ..tensor import DataLossError
-from ..tensor._delta import Delta
+from ..tensor.delta import Delta
 from ._catalog import Catalog, Head
 from ._manifest import Entry
 

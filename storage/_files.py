@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..tensor import DataLossError, DType
-from ..tensor._buffers import Buffer, Hasher
-from ..tensor._spec import Shape
+from ..tensor.buffers import Buffer, Hasher
+from ..tensor.spec import Shape
 from . import _disk, _hdf5
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..tensor import DType, UnimplementedError
-from ..tensor._spec import Shape
+from ..tensor.spec import Shape
 
 _PAGE = 4096
 

@@ -9,13 +9,13 @@ from typing import IO
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from ..runtime._names import check_number
-from ..runtime._records import VersionState
+from ..runtime.names import check_number
+from ..runtime.records import VersionState
 from ..tensor import AlreadyExistsError, Source, VariableInfo
-from ..tensor._buffers import Hasher
-from ..tensor._dtypes import Array
-from ..tensor._source import Progress
-from ..tensor._variables import check_variable_name
+from ..tensor.buffers import Hasher
+from ..tensor.dtypes import Array
+from ..tensor.source import Progress
+from ..tensor.variables import check_variable_name
 from ._catalog import FILES_LOCK, Address, Catalog
 from ._commit import (
     ADD_CHANGES,

@@ -6,10 +6,10 @@ from typing import Any
 from sqlalchemy import and_, bindparam, func, select
 
 from ..tensor import DataLossError, DType, OutOfRangeError, from_buffer
-from ..tensor._buffers import Buffer
-from ..tensor._delta import Delta
-from ..tensor._dtypes import Array
-from ..tensor._spec import Shape
+from ..tensor.buffers import Buffer
+from ..tensor.delta import Delta
+from ..tensor.dtypes import Array
+from ..tensor.spec import Shape
 from ._database import Database
 from ._files import Blob, Files, checked
 from ._manifest import ENTRY_COLUMNS, Entry

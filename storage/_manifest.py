@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from ..tensor import VariableInfo
-from ..tensor._records import info_from_json, info_to_json
-from ..tensor._variables import Variables
+from ..tensor.records import info_from_json, info_to_json
+from ..tensor.variables import Variables
 from ._files import Blob
 from ._schema import changes
 

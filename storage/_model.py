@@ -10,16 +10,16 @@ from fastcrc import crc32
 
 from .. import loader
 from ..runtime import Changes, Model, Revision, Snapshot
-from ..runtime._model import WAIT_SECONDS, part_of
-from ..runtime._registry import Registry
+from ..runtime.model import WAIT_SECONDS, part_of
+from ..runtime.registry import Registry
 from ..tensor import DeadlineExceededError, InvalidArgumentError, Operation, OutOfRangeError, Source
-from ..tensor._buffers import Hasher, to_buffer
-from ..tensor._dtypes import Array
-from ..tensor._memory import as_source
-from ..tensor._operations import Edit, evaluate
-from ..tensor._selection import SliceLike
-from ..tensor._source import Progress, about
-from ..tensor._values import is_typed, to_array
+from ..tensor.buffers import Hasher, to_buffer
+from ..tensor.dtypes import Array
+from ..tensor.memory import as_source
+from ..tensor.operations import Edit, evaluate
+from ..tensor.selection import SliceLike
+from ..tensor.source import Progress, about
+from ..tensor.values import is_typed, to_array
 from . import _names
 from ._catalog import Address, Catalog, Head
 from ._commit import Committed, Receipt, commit

@@ -8,8 +8,8 @@ import orjson
 from sqlalchemy import and_, delete, select, update
 
 from ..runtime import Label, ModelInfo, Revision, VersionInfo
-from ..runtime._names import check_name, check_number
-from ..runtime._records import VersionState
+from ..runtime.names import check_name, check_number
+from ..runtime.records import VersionState
 from ..tensor import FailedPreconditionError, InvalidArgumentError
 from ._catalog import Address, Catalog
 from ._commit import Committed, put_label

@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import Connection, create_engine, event, exc
 
 from ..tensor import InvalidArgumentError, ResourceExhaustedError, UnavailableError, VarhouseError
-from ..tensor._buffers import Hasher
+from ..tensor.buffers import Hasher
 from ._database import ENGINE_OPTIONS, Database
 
 # So that an unreachable server gives an error and not a hang. The URL can override them.

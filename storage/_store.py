@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 from sqlalchemy import delete, insert, inspect, select
 
 from ..runtime import Model, ModelInfo
-from ..runtime._registry import Registry
+from ..runtime.registry import Registry
 from ..tensor import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -20,7 +20,7 @@ from ..tensor import (
     UnimplementedError,
     VarhouseError,
 )
-from ..tensor._source import Progress
+from ..tensor.source import Progress
 from . import _disk
 from ._backup import backup
 from ._catalog import Address, Catalog

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, exists, select
 
 from ..tensor import DataLossError, DType
-from ..tensor._spec import Shape
+from ..tensor.spec import Shape
 from ._catalog import FILES_LOCK, Catalog
 from ._database import Database
 from ._files import Blob, checked

@@ -9,11 +9,11 @@ from functools import partial
 import orjson
 
 from ..tensor import Attachment, DataLossError, Signature, Source, VariableInfo
-from ..tensor._buffers import Buffer
-from ..tensor._dtypes import Array
-from ..tensor._records import signatures_from_json, signatures_to_json
-from ..tensor._selection import WHOLE, Selection
-from ..tensor._variables import Variables
+from ..tensor.buffers import Buffer
+from ..tensor.dtypes import Array
+from ..tensor.records import signatures_from_json, signatures_to_json
+from ..tensor.selection import WHOLE, Selection
+from ..tensor.variables import Variables
 from ._cells import Cells
 from ._files import Blob
 from ._log import Log

@@ -1,10 +1,8 @@
 """Data types, specs, selections, operations and errors: the vocabulary of varhouse. No I/O."""
 
-from ._buffers import from_buffer
 from ._check import Problem, check
 from ._diff import Diff, Difference, diff
 from ._dlpack import from_dlpack, to_dlpack
-from ._dtypes import DType
 from ._errors import (
     AlreadyExistsError,
     ConflictError,
@@ -25,11 +23,13 @@ from ._errors import (
     VarhouseError,
 )
 from ._heat_map import HeatMap, heat_map
-from ._operations import Operation
-from ._source import Attachment, Source
-from ._spec import Signature, TensorSpec
 from ._statistics import Histogram, Statistics, statistics
-from ._variables import Quantization, VariableInfo
+from .buffers import from_buffer
+from .dtypes import DType
+from .operations import Operation
+from .source import Attachment, Source
+from .spec import Signature, TensorSpec
+from .variables import Quantization, VariableInfo
 
 __all__ = [
     "AlreadyExistsError",

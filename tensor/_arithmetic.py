@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ._dtypes import Array, DType
 from ._errors import InvalidArgumentError
+from .dtypes import Array, DType
 
 
 def _divide(held: Array, update: Array) -> Array:

@@ -8,10 +8,10 @@ import numpy as np
 
 from ._diff import match
 from ._errors import DataLossError
-from ._source import Progress, Source
-from ._spec import TensorSpec
 from ._statistics import as_numbers
-from ._variables import VariableInfo
+from .source import Progress, Source
+from .spec import TensorSpec
+from .variables import VariableInfo
 
 
 @dataclass(frozen=True)

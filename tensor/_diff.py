@@ -7,12 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from ._dtypes import Array
 from ._errors import InvalidArgumentError
-from ._source import Progress, Source
-from ._spec import TensorSpec
 from ._statistics import as_numbers
-from ._variables import VariableInfo
+from .dtypes import Array
+from .source import Progress, Source
+from .spec import TensorSpec
+from .variables import VariableInfo
 
 _KERAS_FORMATS = {"keras_h5", "keras_v3"}
 _POSITION = re.compile(r"\bvars/(?=\d+$)")

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ._buffers import ALIGNMENT, aligned_copy, read_only
-from ._dtypes import Array, DType
 from ._errors import InvalidArgumentError
+from .buffers import ALIGNMENT, aligned_copy, read_only
+from .dtypes import Array, DType
 
 _CPU = (1, 0)
 _UNSIGNED = 1

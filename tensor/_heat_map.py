@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._dtypes import Array
 from ._errors import InvalidArgumentError
-from ._source import Source
 from ._statistics import as_reals
+from .dtypes import Array
+from .source import Source
 
 MAX_CELLS_PER_SIDE = 512
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._dtypes import Array, DType
 from ._errors import InvalidArgumentError
-from ._source import Progress, Source
+from .dtypes import Array, DType
+from .source import Progress, Source
 
 _MAX_BINS = 1 << 16
 

@@ -7,8 +7,8 @@ import safetensors.numpy
 from support import assert_same
 
 from varhouse import loader
-from varhouse.loader._bundle import read_bundle
-from varhouse.loader._files import Files
+from varhouse.loader.files import Files
+from varhouse.loader.tensorflow.bundle import read_bundle
 from varhouse.tensor import AlreadyExistsError, InvalidArgumentError, MismatchError, diff
 
 SUFFIXES = ["", ".ckpt", ".tar", ".safetensors", ".h5", ".npz"]

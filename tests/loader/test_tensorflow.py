@@ -16,10 +16,10 @@ from hypothesis.extra.numpy import array_shapes, arrays, basic_indices
 from support import assert_same
 
 from varhouse import loader
-from varhouse.loader._files import Files
-from varhouse.loader._restore_op import RestoreTarget, restore_targets
-from varhouse.loader._saved_model import meta_graph
-from varhouse.loader._table import Table, build_table
+from varhouse.loader.files import Files
+from varhouse.loader.tensorflow.restore_op import RestoreTarget, restore_targets
+from varhouse.loader.tensorflow.saved_model import meta_graph
+from varhouse.loader.tensorflow.table import Table, build_table
 from varhouse.tensor import (
     DataLossError,
     FailedPreconditionError,
@@ -29,7 +29,7 @@ from varhouse.tensor import (
     TooLargeError,
     check,
 )
-from varhouse.tensor._source import piece_length
+from varhouse.tensor.source import piece_length
 
 
 def save_v2(tf, prefix, entries):

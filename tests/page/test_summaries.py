@@ -18,7 +18,7 @@ from varhouse.storage import Store
 from varhouse.storage._difference import difference, touched
 from varhouse.storage._version import StoredRevision
 from varhouse.tensor import InvalidArgumentError, _source, heat_map
-from varhouse.tensor._memory import as_source
+from varhouse.tensor.memory import as_source
 
 DTYPES = ["f2", "f4", "f8", "i1", "i8", "u8", "?", "c8"]
 

@@ -20,7 +20,7 @@ from varhouse.tensor import (
     TensorSpec,
     VariableInfo,
 )
-from varhouse.tensor._variables import Variables
+from varhouse.tensor.variables import Variables
 
 TABLE = np.arange(260 * 64, dtype=np.float32).reshape(260, 64) % 7
 SPEC = TensorSpec("int8", (None, 2))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support import assert_same
 
 from varhouse.tensor import DType, InvalidArgumentError
-from varhouse.tensor._values import to_array
-from varhouse.wire._json import _depth, dumps, loads
+from varhouse.tensor.values import to_array
+from varhouse.wire.json import _depth, dumps, loads
 
 
 @pytest.mark.parametrize("dtype", [d for d in DType.all() if d.kind == "float"], ids=str)

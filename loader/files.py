@@ -1,0 +1,226 @@
+"""The files behind one open model: mapped or read by offset, and never read past their end."""
+
+import io
+import json
+import mmap
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..tensor import (
+    Attachment,
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    TooLargeError,
+)
+from ..tensor.buffers import aligned_empty
+
+CHUNK_BYTES = 4 << 20
+
+_LFS_POINTER = b"version https://git-lfs"
+_OPEN_FILES = 128  # A checkpoint can have more shards than a process has descriptors.
+_ALWAYS_ALLOWED = 4 << 30
+_EXPANSION_ALLOWED = 100
+
+
+class _Handle:
+    """An open file. It closes when the last read lets go of it, so no read sees a reused number."""
+
+    def __init__(self, path: str, mapped: bool) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO would block.
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        status = os.fstat(self.descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise DataLossError(f"{path} is not a regular file")
+        self.size = status.st_size
+        self.identity = (status.st_ino, status.st_size)
+        self.view = None
+        if mapped and self.size:
+            self.view = memoryview(mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ))
+
+
+class Files:
+    """Opens files for one model, accounts for their size, and closes them together."""
+
+    def __init__(self, mapped: bool, max_bytes: int | None) -> None:
+        self.mapped = mapped
+        self.cleanup = ExitStack()
+        self.shown_as: dict[str, str] = {}
+        """Temporary folders, and the archives whose names stand for them in errors."""
+        self._max_bytes = max_bytes
+        self._files: dict[Path, File] = {}
+        self._closed = False
+        self.handle = lru_cache(_OPEN_FILES)(self._open)
+
+    def __getitem__(self, path: Path) -> "File":
+        if path not in self._files:
+            self._files[path] = File(self, path)
+        return self._files[path]
+
+    def __contains__(self, path: Path) -> bool:
+        return path.exists() and any(
+            known.exists() and known.samefile(path) for known in self._files
+        )
+
+    def shown(self, text: str) -> str:
+        for folder, archive in reversed(self.shown_as.items()):
+            text = text.replace(folder, archive)
+        return text
+
+    def allow(self, size: int, what: str, *, unpacking: bool = False) -> None:
+        """Refuse `size` bytes that only compression, repetition or a false header can explain."""
+        files = self._files.values()
+        limit = self._max_bytes
+        if limit is None:
+            given = sum(file.size for file in files if file.name == str(file.path))
+            limit = max(_ALWAYS_ALLOWED, _EXPANSION_ALLOWED * given)
+        if size > limit and (unpacking or size > sum(file.size for file in files)):
+            raise TooLargeError(
+                f"{what} would take {size:,} bytes, past the limit of {limit:,}; "
+                "if the file is whole and you trust it, open it with a larger max_bytes"
+            )
+
+    def close(self) -> None:
+        self._closed = True
+        self.handle.cache_clear()
+        self.cleanup.close()
+
+    def _open(self, path: str) -> _Handle:
+        if self._closed:
+            raise FailedPreconditionError("the model was closed; open it again to read from it")
+        return _Handle(path, self.mapped)
+
+
+class File:
+    """One file. A missing one is empty, and an error only when it is read."""
+
+    def __init__(self, files: Files, path: Path) -> None:
+        self.path = path
+        self.name = files.shown(str(path))
+        self.mapped = files.mapped
+        self._path = str(path)
+        self._handle = files.handle
+        try:
+            handle = self._handle(self._path)
+            self.size, self._identity = handle.size, handle.identity
+        except FileNotFoundError:
+            self.size, self._identity = 0, None
+
+    def head(self, size: int) -> bytes:
+        return bytes(self.read(0, min(size, self.size)))
+
+    def whole(self) -> memoryview:
+        return self.read(0, self.size)
+
+    def refuse_pointer(self) -> None:
+        if self.head(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InvalidArgumentError(
+                f"{self.name} is a Git LFS pointer, not the file itself; "
+                "run `git lfs pull` in its repository"
+            )
+
+    def require(self, offset: int, size: int) -> None:
+        """Raise unless the file has these bytes."""
+        if self._identity is None:
+            raise self._missing()
+        if offset < 0 or size < 0 or offset + size > self.size:
+            self.refuse_pointer()
+            raise DataLossError(
+                f"{self.name} is cut short or damaged: expected {size:,} bytes at offset "
+                f"{offset:,}, but it has {self.size:,} in all; copy it again"
+            )
+
+    def read(self, offset: int, size: int) -> memoryview:
+        if not 0 <= offset <= offset + size <= self.size or self._identity is None:
+            self.require(offset, size)
+        try:
+            handle = self._handle(self._path)
+        except FileNotFoundError:
+            raise self._missing() from None
+        if handle.identity != self._identity:
+            raise self._changed()
+        if handle.view is not None:
+            return handle.view[offset : offset + size]
+        if size < mmap.PAGESIZE:
+            if len(data := os.pread(handle.descriptor, size, offset)) < size:
+                raise self._changed()
+            return memoryview(data)
+        buffer = aligned_empty((size,), np.dtype(np.uint8)).data
+        done = 0
+        while done < size:
+            if not (count := os.preadv(handle.descriptor, [buffer[done:]], offset + done)):
+                raise self._changed()
+            done += count
+        return buffer.toreadonly()
+
+    def chunks(self, offset: int, size: int) -> Iterator[memoryview]:
+        self.require(offset, size)
+        for start in range(0, size, CHUNK_BYTES):
+            yield self.read(offset + start, min(CHUNK_BYTES, size - start))
+
+    def json(self) -> Any:
+        try:
+            return json.loads(bytes(self.whole()))
+        except (ValueError, RecursionError) as error:
+            raise DataLossError(f"{self.name} is no valid JSON: {error}") from None
+
+    def stream(self) -> io.BufferedReader:
+        return io.BufferedReader(_Stream(self))
+
+    def attachment(self) -> Attachment:
+        return Attachment(self.size, lambda: self.chunks(0, self.size))
+
+    def _missing(self) -> DataLossError:
+        return DataLossError(f"{self.name} is missing; copy the whole model again")
+
+    def _changed(self) -> DataLossError:
+        return DataLossError(f"{self.name} changed while it was open; open it again")
+
+
+class _Stream(io.RawIOBase):
+    """A File for the libraries that want a file object."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        offset += (0, self._at, self._file.size)[whence]
+        if offset < 0:
+            raise OSError("cannot seek before the start")
+        self._at = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        if (size := min(len(buffer), self._file.size - self._at)) <= 0:
+            return 0
+        buffer[:size] = self._file.read(self._at, size)
+        self._at += size
+        return size
+
+
+def attach(data: bytes) -> Attachment:
+    return Attachment(len(data), lambda: [data])
+
+
+def contents(attachment: Attachment) -> bytes:
+    return b"".join(attachment.chunks())
+
+
+def is_inside(name: str) -> bool:
+    """Whether a relative path taken from a file stays in the folder that it is joined to."""
+    return bool(name) and "\0" not in name and name[0] != "/" and ".." not in name.split("/")

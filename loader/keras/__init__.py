@@ -1,0 +1,1 @@
+"""Keras's formats, and the names that it gives weights."""

@@ -1,0 +1,79 @@
+"""Keras's HDF5 layouts, with each weight under the name that Keras gives it in memory."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...tensor import DataLossError
+from .._hdf5 import EXPORT_MARK, Hdf5, reading, text
+from .._source import Contents, settle_names
+from ..files import Files
+from ._names import name_weights
+
+_BESIDE_CONFIG = ("model.weights.h5", "model_00000.weights.h5")
+
+
+def read(files: Files, paths: Sequence[Path]) -> Contents:
+    """Read any HDF5 file, or the shards of one Keras model."""
+    shards: list[Hdf5] = []
+    for path in paths:
+        with reading(files[path]):
+            files[path].refuse_pointer()
+            files[path].require(0, 1)
+            shards.append(Hdf5(files, files[path]))
+    with reading(files[paths[0]]):
+        first = shards[0]
+        if EXPORT_MARK in first.groups[""]:
+            return first.plain_contents()
+        if _names(first.groups.get("model_weights", first.groups[""]), "layer_names"):
+            return _read_legacy(first, files[paths[0]].name)
+        if len(shards) > 1 or "vars" in first.groups:
+            return _read_positional(files, paths[0], shards)
+        return first.plain_contents()
+
+
+def _names(attributes: Any, name: str) -> list[str]:
+    """A list attribute, which Keras splits into name0, name1, ... when it is long."""
+    if name in attributes:
+        return [text(item) for item in attributes[name]]
+    names: list[str] = []
+    for part in range(len(attributes)):
+        names += map(text, attributes.get(f"{name}{part}", ()))
+    return names
+
+
+def _read_legacy(file: Hdf5, where: str) -> Contents:
+    found, rest = Contents("keras_h5"), dict(file.datasets)
+    root = "model_weights/" if "model_weights" in file.groups else ""
+    layers = _names(file.groups[root.rstrip("/")], "layer_names")
+    groups = [root + layer for layer in (*layers, "top_level_model_weights")]
+    for group in dict.fromkeys((*groups, "optimizer_weights")):
+        for weight in _names(file.groups.get(group, {}), "weight_names"):
+            if (key := f"{group}/{weight}") not in file.datasets:
+                raise DataLossError(f"{where} is damaged: it lists {key!r} but does not hold it")
+            if key in rest:
+                role = "optimizer" if group == "optimizer_weights" else "weight"
+                found.add(key, rest.pop(key), weight.removesuffix(":0"), role)
+    for key, stored in rest.items():
+        found.add(
+            key, stored, role="optimizer" if key.startswith("optimizer_weights/") else "weight"
+        )
+    settle_names(found.infos, lambda key: key.removeprefix(root).removesuffix(":0"))
+    return found
+
+
+def _read_positional(files: Files, path: Path, shards: Sequence[Hdf5]) -> Contents:
+    found, labels = Contents("keras_v3"), dict[str, str]()
+    for shard in shards:
+        for group, attributes in shard.groups.items():
+            group = group.replace("\\", "/")  # As Keras 2 wrote them on Windows.
+            labels[group] = text(attributes.get("name", labels.get(group, "")))
+        for key, stored in shard.datasets.items():
+            found.add(key, stored)
+    config, metadata = (
+        files[beside].json() if path.name in _BESIDE_CONFIG and beside.is_file() else None
+        for beside in (path.with_name("config.json"), path.with_name("metadata.json"))
+    )
+    name_weights(found.infos, labels, config, metadata)
+    settle_names(found.infos)
+    return found

@@ -1,0 +1,1 @@
+"""TensorFlow's own formats: checkpoints, SavedModels and frozen graphs."""

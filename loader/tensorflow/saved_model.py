@@ -1,0 +1,260 @@
+"""SavedModels: a checkpoint, checked against the graph that restores it, and the files beside."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from ...tensor import (
+    Attachment,
+    DataLossError,
+    DType,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    MismatchError,
+    NotFoundError,
+    Signature,
+    Source,
+    TensorSpec,
+    VariableInfo,
+)
+from ...tensor.spec import format_shape
+from .._recognise import refuse_foreign
+from .._source import Contents
+from ..files import Files, contents, is_inside
+from ._object_graph import ObjectGraph
+from .bundle import OBJECT_GRAPH_KEY, Bundle
+from .checkpoint import (
+    Infos,
+    describe,
+    describe_objects,
+    finish,
+    hold_the_same,
+    join_keys,
+    plain_infos,
+)
+from .restore_op import RestoreTarget, node_name, restore_targets
+from .schema import Message, parse, partial_shape
+from .tensor_proto import known_dtype
+
+GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+KEPT_FOLDERS = ("assets", "assets.extra", "debug")
+
+_UPDATE_OP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]\w+")
+
+Problems = list[tuple[str, str]]
+
+
+def graph_file(source: Source) -> str | None:
+    """The attachment that holds a Source's graph, if it has one."""
+    return next((name for name in GRAPH_FILES if name in source.attachments), None)
+
+
+def meta_graph(source: Source) -> Message:
+    """The MetaGraphDef that a Source was opened with, parsed without TensorFlow.
+
+    Its `signature_def` has TensorFlow's fields, tensor names included. Most others are left out.
+    """
+    if not (name := graph_file(source)):
+        raise FailedPreconditionError("the model has no graph; only a SavedModel has one")
+    data = contents(source.attachments[name])
+    model = parse("SavedModelHead", data, name, text=name.endswith("txt"))
+    return _choose(model.meta_graphs, source.tags, name)
+
+
+def saved_model_contents(
+    files: Files, path: Path, bundle: Bundle, tags: Iterable[str] | None
+) -> Contents:
+    file = files[path]
+    refuse_foreign(file)
+    data, text = file.whole(), _is_text(file.head(1))
+    # Skipping the graph itself is many times faster, and a TF2 model can be listed without it.
+    graphs = parse(
+        "SavedModel" if text else "SavedModelHead", data, file.name, text=text
+    ).meta_graphs
+    chosen = _choose(graphs, tags, file.name)
+    tags = tuple(sorted(chosen.meta_info_def.tags))
+
+    def whole_graphs() -> Sequence[Message]:
+        return graphs if text else parse("SavedModel", data, file.name).meta_graphs
+
+    for asset in chosen.asset_file_def:
+        if not is_inside(asset.filename):
+            raise InvalidArgumentError(
+                f"{file.name} names the asset {asset.filename!r}, which is outside the model"
+            )
+    infos, problems = plain_infos(bundle), Problems()
+    if chosen.object_graph_def.nodes and bundle.object_graph:
+        _describe_tf2(infos, bundle, chosen.object_graph_def, problems)
+        if unknown := {key for key, info in infos.items() if not info.in_graph}:
+            for key in unknown & restore_targets(_choose(whole_graphs(), tags, file.name)).keys():
+                _mark_no_variable(infos[key])  # Written by a saver of the model's own.
+    else:
+        describe(infos, bundle)
+        for graph in whole_graphs():
+            is_chosen = graph.meta_info_def.tags == chosen.meta_info_def.tags
+            _describe_tf1(infos, bundle, graph, problems if is_chosen else [])
+    if problems and not bundle.tensors:
+        raise DataLossError(f"{bundle.name} is missing or empty; copy the whole model again")
+    if problems:
+        error = MismatchError.of(problems)
+        raise MismatchError(f"{bundle.name} does not fit {file.name}: {error}", error.details)
+
+    found = finish(bundle, infos, "saved_model")
+    found.tags = tags
+    found.signatures = {
+        name: Signature(s.method_name, _specs(s.inputs, file.name), _specs(s.outputs, file.name))
+        for name, s in sorted(chosen.signature_def.items())
+        if not name.startswith("__saved_model_")
+    }
+    reserved = found.attachments
+    found.attachments = lambda: {**_attachments(files, path), **reserved()}
+    return found
+
+
+def _is_text(head: bytes) -> bool:
+    return not head.startswith((b"\x08", b"\x12"))  # The tags of a SavedModel's two fields.
+
+
+def _choose(graphs: Sequence[Message], tags: Iterable[str] | None, where: str) -> Message:
+    if not graphs:
+        raise DataLossError(f"{where} is damaged or no SavedModel: it holds no meta graph")
+    wanted = {"serve"} if tags is None else set(tags)
+    for graph in graphs:
+        if set(graph.meta_info_def.tags) == wanted:
+            return graph
+    if tags is None:
+        return graphs[0]
+    offered = " and ".join(str(sorted(graph.meta_info_def.tags)) for graph in graphs)
+    raise NotFoundError(f"{where} has no meta graph tagged {sorted(wanted)}; it has {offered}")
+
+
+def _specs(infos: Mapping[str, Message], where: str) -> dict[str, TensorSpec]:
+    return {
+        alias: TensorSpec(
+            known_dtype(info.dtype, where) if info.dtype else None, partial_shape(info.tensor_shape)
+        )
+        for alias, info in sorted(infos.items())
+    }
+
+
+def _declare(info: VariableInfo, dtype: DType, declared: TensorSpec, problems: Problems) -> None:
+    info.in_graph, info.declared_shape = True, declared.shape
+    if dtype is not info.dtype or declared.mismatches(info.dtype, info.shape):
+        expected = f"{dtype}{format_shape(declared.shape)}"
+        problems.append((info.name, f"the graph declares {expected}, found {info.spec}"))
+
+
+def _mark_no_variable(info: VariableInfo) -> None:
+    info.role, info.read_only, info.in_graph = "other", True, True
+
+
+def _missing(key: str, bundle: Bundle, problems: Problems) -> None:
+    if key not in bundle.variants and not (key == OBJECT_GRAPH_KEY and bundle.object_graph):
+        problems.append((key, "the graph restores it, but it is not stored"))
+
+
+def _describe_tf2(infos: Infos, bundle: Bundle, saved: Message, problems: Problems) -> None:
+    graph, nodes = ObjectGraph(bundle.object_graph, bundle.name), saved.nodes
+    describe_objects(infos, graph, nodes)
+    for number, key in graph.keys.items():
+        if number >= len(nodes) or not nodes[number].HasField("variable"):
+            continue
+        if not (info := infos.get(key)):
+            _missing(key, bundle, problems)
+            continue
+        variable = nodes[number].variable
+        info.name = variable.name.removesuffix(":0") or info.name
+        if info.name.endswith("/seed_generator_state"):  # Keras exports it among the weights.
+            info.role = "other"
+        dtype = known_dtype(variable.dtype, f"the graph's variable {info.name!r}")
+        _declare(info, dtype, TensorSpec(None, partial_shape(variable.shape)), problems)
+    for info in infos.values():
+        info.in_graph |= "/.ATTRIBUTES/" in info.keys[0]
+    _join_doubles(infos, bundle, graph, saved)
+
+
+def _join_doubles(infos: Infos, bundle: Bundle, graph: ObjectGraph, saved: Message) -> None:
+    """Some Keras 3 exports list each weight under two nodes, and their functions use only one."""
+    listed, all_listed = graph.members("variables"), graph.members("_all_variables")
+    if not all_listed:
+        return
+    used = {node for f in saved.concrete_functions.values() for node in f.bound_inputs}
+    namesakes: dict[object, list[int]] = defaultdict(list)
+    for node in sorted(listed ^ all_listed):
+        if info := infos.get(graph.keys.get(node, "")):
+            crc = getattr(bundle.tensors[info.keys[0]], "crc", None)
+            namesakes[info.name, info.shape, crc].append(node)
+    for nodes in namesakes.values():
+        if len(nodes) == 2 and len(listed.intersection(nodes)) == 1 and not used.issuperset(nodes):
+            live, spare = (graph.keys[n] for n in sorted(nodes, key=lambda n: n not in used))
+            if hold_the_same(bundle.tensors[live], bundle.tensors[spare]):
+                join_keys(infos, live, spare)
+
+
+def _describe_tf1(infos: Infos, bundle: Bundle, graph: Message, problems: Problems) -> None:
+    nodes = {node.name: node for node in graph.graph_def.node}
+    trainable, state = _trainable(graph), _optimizer_state(nodes)
+    for key, targets in restore_targets(graph).items():
+        if not (info := infos.get(key)):
+            _missing(key, bundle, problems)
+        elif not targets:
+            _mark_no_variable(info)
+        else:
+            name = targets[0].node
+            if len(targets) == 1 and not targets[0].slice:
+                info.name = name
+            if name in trainable or name in state:
+                info.role = "weight" if name in trainable else "optimizer"
+            _declare_node(info, nodes[name], targets, problems)
+
+
+def _declare_node(
+    info: VariableInfo, node: Message, targets: list[RestoreTarget], problems: Problems
+) -> None:
+    dtype = known_dtype(node.attr["dtype"].type, f"the graph's variable {node.name!r}")
+    shape = partial_shape(node.attr["shape"].shape)
+    if node.op == "Variable" and not shape:  # In the oldest op, that means any shape.
+        shape = info.shape
+    elif parts := [target.slice for target in targets if target.slice]:
+        axes = zip(shape or (), *parts, strict=False)  # The node is only the first partition.
+        shape = tuple(max(part.stop or size or 0 for part in axis) for size, *axis in axes)
+    _declare(info, dtype, TensorSpec(None, shape), problems)
+
+
+def _trainable(graph: Message) -> set[str]:
+    listed = graph.collection_def["trainable_variables"].bytes_list.value
+    where = "the graph's list of trainable variables"
+    return {node_name(parse("VariableDef", item, where).variable_name) for item in listed}
+
+
+def _optimizer_state(nodes: Mapping[str, Message]) -> set[str]:
+    """The nodes that update ops take beside the weight, directly or through one read."""
+    updates = (node for node in nodes.values() if _UPDATE_OP.fullmatch(node.op))
+    state = {node_name(reference) for node in updates for reference in node.input[1:]}
+    reads = (nodes[name] for name in state & nodes.keys())
+    return state | {
+        node_name(n.input[0]) for n in reads if n.op in ("Identity", "ReadVariableOp") and n.input
+    }
+
+
+def _attachments(files: Files, graph: Path) -> dict[str, Attachment]:
+    """The graph, the assets and other protobufs, without the fingerprint, which would go stale."""
+    root, is_alone = graph.parent, graph.name not in GRAPH_FILES  # As an uploaded file is.
+    paths = [] if is_alone else [p for p in root.glob("*.pb*") if p.suffix in (".pb", ".pbtxt")]
+    for name in () if is_alone else KEPT_FOLDERS:
+        for folder, links, names in os.walk(root / name):
+            paths += (Path(folder, n) for n in names)
+            paths += (Path(folder, n) for n in links if Path(folder, n).is_symlink())
+    # Download caches make every file a link into one folder of blobs.
+    allowed = root.resolve(), graph.resolve().parent
+    for path in paths:
+        if not any(map(path.resolve().is_relative_to, allowed)) or not path.is_file():
+            raise InvalidArgumentError(
+                f"{files.shown(str(path))} is no file inside the model; put a copy in its place"
+            )
+    found = {path.relative_to(root).as_posix(): files[path].attachment() for path in sorted(paths)}
+    for name in ("fingerprint.pb", *GRAPH_FILES):
+        found.pop(name, None)
+    return {GRAPH_FILES[_is_text(files[graph].head(1))]: files[graph].attachment(), **found}

@@ -1,0 +1,202 @@
+"""The calls that a model offers, alike in a store and through a client."""
+
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import numpy.typing as npt
+
+from ..tensor import DType, InvalidArgumentError, Operation, Source, TensorSpec
+from ..tensor.dtypes import Array
+from ..tensor.memory import as_source
+from ..tensor.selection import Selection, SliceLike
+from ..tensor.source import Progress, about
+from ._future import TensorFuture, settle
+from ._mirror import Mirror
+from ._push import plan_push
+from ._snapshot import Snapshot
+from ._writer import Transaction, Writer
+from .records import Changes, Revision
+
+WAIT_SECONDS = 30.0
+
+
+def part_of(read: str | Mapping[str, Any]) -> tuple[str, Selection]:
+    """One item of `Model.read_many`."""
+    fields = {"name": read} if isinstance(read, str) else read
+    if "name" not in fields or fields.keys() - {"name", "slice", "indices"}:
+        raise InvalidArgumentError(f"expected name and slice or indices, found {list(fields)}")
+    with about(fields["name"]):
+        return fields["name"], Selection.of(fields.get("slice"), fields.get("indices"))
+
+
+class Model(Writer[int]):
+    """A model by `name`, narrowed to a `version` or a `label`; else its highest version.
+
+    That is looked up anew by each call. Writes return the new revision. `revision` reads a
+    past one; `min_revision` waits up to `timeout` seconds for that one or a later.
+    """
+
+    def __init__(self, name: str, version: int | None, label: str | None) -> None:
+        self.name, self.version, self.label = name, version, label
+
+    @abstractmethod
+    def snapshot(
+        self,
+        revision: int | None = None,
+        min_revision: int | None = None,
+        *,
+        timeout: float = WAIT_SECONDS,
+    ) -> Snapshot:
+        """One revision's variables, with no values read yet."""
+
+    @abstractmethod
+    def read(
+        self,
+        name: str,
+        *,
+        slice: SliceLike | None = None,
+        indices: Any = None,
+        revision: int | None = None,
+        min_revision: int | None = None,
+        timeout: float = WAIT_SECONDS,
+    ) -> Array:
+        """A variable, a slice of it or some of its rows, as a read-only array."""
+
+    @abstractmethod
+    def read_many(
+        self,
+        reads: Iterable[str | Mapping[str, Any]],
+        *,
+        revision: int | None = None,
+        min_revision: int | None = None,
+        timeout: float = WAIT_SECONDS,
+    ) -> list[Array]:
+        """Several reads from one revision: names, or dicts of `name` and `slice` or `indices`."""
+
+    @abstractmethod
+    def commit(
+        self,
+        operations: Sequence[Operation],
+        *,
+        if_revision: int | None = None,
+        message: str = "",
+        set_label: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> int:
+        """Apply all of `operations` durably, or none.
+
+        `if_revision` demands that this is still the newest one. `set_label` pins a label to the
+        new revision. A repeat with the same `idempotency_key` returns the first result.
+        """
+
+    @abstractmethod
+    def revisions(self, *, before: int | None = None, limit: int = 100) -> list[Revision]:
+        """The revisions that are still kept, newest first."""
+
+    @abstractmethod
+    def revert(self, revision: int, *, if_revision: int | None = None, message: str = "") -> int:
+        """Commit a new revision that equals an earlier one."""
+
+    @abstractmethod
+    def changes(self, since: int, *, store: str | None = None, timeout: float = 0) -> Changes:
+        """What changed after revision `since` of `store`, waiting up to `timeout` for anything."""
+
+    @abstractmethod
+    def set_label(
+        self, label: str, *, version: int | None = None, revision: int | None = None
+    ) -> None:
+        """Make `label` follow `version`, or pin `revision` and keep it from clean-up."""
+
+    @abstractmethod
+    def remove_label(self, label: str) -> None:
+        """Remove a label, never its target."""
+
+    @abstractmethod
+    def add_version(
+        self,
+        source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        *,
+        progress: Progress | None = None,
+    ) -> int:
+        """Import a path, a Source, arrays by name, or nothing, and return the version's number.
+
+        That is this model's `version` if it has one, else the next.
+        """
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Remove this model's `version` if it has one, else the whole model."""
+
+    def transaction(
+        self, *, if_revision: int | None = None, message: str = "", set_label: str | None = None
+    ) -> Transaction:
+        """Collect operations in a `with` block, and `commit` them when it ends."""
+        return Transaction(
+            partial(self.commit, if_revision=if_revision, message=message, set_label=set_label)
+        )
+
+    def push(
+        self,
+        source: Source | Mapping[str, Any],
+        *,
+        message: str = "",
+        set_label: str | None = None,
+        progress: Progress | None = None,
+    ) -> int:
+        """Make the variables equal those of `source` in one commit, sending only what differs.
+
+        One error lists every name, dtype and shape that does not match.
+        """
+        with self.snapshot() as target:
+            operations = plan_push(as_source(source), target, progress)
+        if not operations and not set_label:
+            return target.revision
+        return self.commit(
+            operations, if_revision=target.revision, message=message, set_label=set_label
+        )
+
+    def load_variable(
+        self,
+        name: str,
+        sharding: Any = None,
+        dtype: DType | npt.DTypeLike | None = None,
+        *,
+        min_revision: int | None = None,
+        timeout: float = WAIT_SECONDS,
+    ) -> TensorFuture:
+        """A future of the variable at `min_revision` or later. `spec` is set once that exists."""
+        future = TensorFuture(TensorSpec(None, None))
+
+        def finish(loaded: Future[Any]) -> None:
+            if loaded.cancelled():
+                future.cancel()
+            else:
+                error = loaded.exception()
+                settle(future, None if error else loaded.result(), error)
+
+        def wait() -> None:
+            try:
+                snapshot = self.snapshot(min_revision=min_revision, timeout=timeout)
+                _, loaded = snapshot.load_variable(name, sharding, dtype)
+            except Exception as error:
+                return settle(future, error=error)
+            future.spec = loaded.spec
+            return loaded.add_done_callback(finish)
+
+        threading.Thread(target=wait, name="varhouse-wait", daemon=True).start()
+        return future
+
+    def follow(self) -> Mirror:
+        """Keep a local copy of every variable current, until the mirror is closed."""
+        return Mirror(self.snapshot, self.changes)
+
+    def _submit(self, operation: Operation) -> int:
+        return self.commit([operation])
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, version={self.version!r}, label={self.label!r})"

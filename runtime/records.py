@@ -1,0 +1,73 @@
+"""The plain records that a store and a client both answer with."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from ..tensor import VariableInfo
+from ..tensor.delta import Delta
+from ..tensor.dtypes import Array
+
+VersionState = Literal["LOADING", "AVAILABLE", "END"]
+
+
+@dataclass(frozen=True)
+class VersionInfo:
+    """A version and its newest revision. Only an AVAILABLE one answers by default."""
+
+    version: int
+    state: VersionState
+    revision: int | None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Label:
+    """A name for a version: it follows the newest revision, or pins `revision`."""
+
+    version: int
+    revision: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    versions: list[VersionInfo]
+    labels: dict[str, Label]
+
+
+@dataclass(frozen=True)
+class Revision:
+    """One line of history. `changed` counts the variables it touched; `names` has the first 100."""
+
+    version: int
+    revision: int
+    time: datetime
+    message: str
+    changed: int
+    names: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """A variable took a `delta`, has a whole new `value` or, with no `info`, was removed."""
+
+    name: str
+    revision: int
+    info: VariableInfo | None
+    delta: Delta | None = None
+    value: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Changes:
+    """What leads from an earlier revision to `revision`, in order.
+
+    With `reset`, no such path is known, and that text says why: read everything anew.
+    """
+
+    store: str
+    version: int
+    revision: int
+    reset: str | None = None
+    changes: list[Change] = field(default_factory=list[Change])

@@ -1,0 +1,34 @@
+"""The one cast that a user can ask for, on a load or on an export."""
+
+import numpy as np
+
+from ._errors import InvalidArgumentError
+from .dtypes import Array, DType
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    """Round to nearest even, as TensorFlow does, but refuse a value that would not survive."""
+    found = DType.of(array.dtype)
+    if dtype.accepts(found):
+        return array
+    if "string" in (found.kind, dtype.kind) or (found.kind == "complex" != dtype.kind):
+        raise InvalidArgumentError(f"cannot cast {found} to {dtype}; choose another dtype")
+    with np.errstate(all="ignore"):
+        # ml_dtypes has no direct casts among its small types; all of them fit float32.
+        wide = array.astype(np.float32) if found.is_extended else array
+        narrow = wide.astype(dtype.numpy)
+        back = narrow.astype(np.float32) if dtype.is_extended else narrow
+        if dtype.kind in ("float", "complex"):
+            fits = np.isfinite(back)
+            if dtype.name == "float4_e2m1fn":  # With no infinity or NaN, it saturates at 6.
+                fits &= np.abs(wide) < 7
+            same = (back == wide) | (np.isnan(back) & np.isnan(wide))
+            kept = np.where(np.isfinite(wide), fits, same)
+        else:
+            kept = np.asarray(back == wide)
+    if not kept.all():
+        raise InvalidArgumentError(
+            f"{wide.flat[int(kept.argmin())]} is out of range for {dtype}; "
+            "use a value or a dtype that fits"
+        )
+    return narrow

@@ -1,0 +1,182 @@
+"""Tensors as bytes on the wire: one as raw or npy, several behind a JSON header."""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from ..tensor import DType, InvalidArgumentError, from_buffer
+from ..tensor.buffers import Buffer, to_buffer
+from ..tensor.dtypes import Array
+from ..tensor.spec import Shape
+from ..tensor.values import is_typed, to_array
+from .json import MAX_DEPTH, dumps, loads
+
+JSON = "application/json"
+RAW = "application/octet-stream"
+NPY = "application/x-npy"
+HEADER_LENGTH = "inference-header-content-length"
+"""The Open Inference Protocol's name for the length of the JSON that starts a binary body."""
+
+CHUNK = 1 << 20
+_NPY_HEADER_LIMIT = 1 << 16
+_SHAPE = re.compile(r"[\[(]?\s*(\d{1,18}\s*(,\s*\d{1,18}\s*)*,?\s*)?[\])]?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Body:
+    """Bytes to send, of a known length. Iterating copies a chunk at most, and can be repeated."""
+
+    parts: list[Buffer | Array]
+
+    @property
+    def size(self) -> int:
+        return sum(
+            part.nbytes if isinstance(part, np.ndarray) else len(part) for part in self.parts
+        )
+
+    def __iter__(self) -> Iterator[Buffer]:
+        for part in self.parts:
+            yield from _chunks(part)
+
+
+def _chunks(part: Buffer | Array) -> Iterator[Buffer]:
+    if isinstance(part, np.ndarray) and part.nbytes > CHUNK and not part.flags.c_contiguous:
+        step = CHUNK * len(part) // part.nbytes
+        for start in range(0, len(part), step or 1):
+            yield from _chunks(part[start : start + step] if step else part[start])
+        return
+    data = to_buffer(part) if isinstance(part, np.ndarray) else memoryview(part)
+    for start in range(0, len(data), CHUNK):
+        yield data[start : start + CHUNK]
+
+
+def _payload(array: Array) -> Buffer | Array:
+    return to_buffer(array) if array.dtype.hasobject else array
+
+
+def checked_tensor(data: Buffer, dtype: DType, shape: Shape) -> Array:
+    """Like `from_buffer`, but also refuses bytes that no value of a narrow type has."""
+    array = from_buffer(data, dtype, shape)
+    bits = (
+        re.match(r"bool|(?:u?int|float)([24])(?!\d)", dtype.name) if dtype.itemsize == 1 else None
+    )
+    if bits and array.view(np.uint8).max(initial=0) >> int(bits[1] or 1):
+        raise InvalidArgumentError(
+            f"expected each {dtype} in the low {bits[1] or 1} bit(s) of its own byte, "
+            "found higher bits set; do not pack or sign-extend them"
+        )
+    return array
+
+
+def encode_raw(array: Array, dtype: DType) -> tuple[Body, dict[str, str]]:
+    shape = ",".join(map(str, array.shape))
+    headers = {"content-type": RAW, "varhouse-dtype": dtype.name, "varhouse-shape": shape}
+    return Body([_payload(array)]), headers
+
+
+def raw_spec(headers: Mapping[str, str]) -> tuple[DType, Shape]:
+    dtype, shape = headers.get("varhouse-dtype"), headers.get("varhouse-shape")
+    if dtype is None or shape is None or not _SHAPE.fullmatch(shape):
+        raise InvalidArgumentError(
+            "raw bytes need headers such as `Varhouse-Dtype: float32` and `Varhouse-Shape: 2,3` "
+            f"([] for a scalar); found {dtype!r} and {shape!r}"
+        )
+    return DType.of(dtype), tuple(map(int, re.findall(r"\d+", shape)))
+
+
+def encode_npy(array: Array, dtype: DType) -> tuple[Body, dict[str, str]]:
+    if dtype.is_extended or dtype.kind == "string":
+        raise InvalidArgumentError(f"npy would garble {dtype}; use format=raw or format=json")
+    header = io.BytesIO()
+    fields = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(header, fields)  # pyright: ignore[reportUnknownMemberType]
+    return Body([header.getvalue(), array]), {"content-type": NPY}
+
+
+def decode_npy(data: Buffer) -> Array:
+    npy: Any = np.lib.format
+    file = io.BytesIO(data[:_NPY_HEADER_LIMIT])
+    try:
+        is_first = npy.read_magic(file) == (1, 0)
+        read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, fortran, stored = read(file)
+    except Exception as error:  # numpy's parser lets those of `ast` and `tokenize` through.
+        raise InvalidArgumentError(f"the body is no npy file: {error}") from None
+    if stored.kind not in "biufc":
+        raise InvalidArgumentError(f"npy garbles values such as these ({stored}); send raw or JSON")
+    order = -1 if fortran else 1
+    array = checked_tensor(data[file.tell() :], DType.of(stored), shape[::order]).view(stored)
+    return array.T if fortran else array
+
+
+def encode_json(content: Any) -> tuple[Body, dict[str, str]]:
+    return Body([dumps(content)]), {"content-type": JSON}
+
+
+def encode_framed(content: Any) -> tuple[Body, dict[str, str]]:
+    """JSON in which each array stands as its dtype, shape and size, and then their bytes."""
+    payloads: list[Buffer | Array] = []
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            array = cast(Array, value)
+            payloads.append(_payload(array))
+            spec = {"dtype": DType.of(array.dtype).name, "shape": array.shape}
+            return spec | {"binary_data_size": Body(payloads[-1:]).size}
+        return plain_json(value)
+
+    return frame(json.dumps(content, default=stand_in, separators=(",", ":")).encode(), payloads)
+
+
+def plain_json(value: Any) -> Any:
+    """What stands in JSON for an item of an untyped value."""
+    if isinstance(value, bytes):
+        return {"b64": base64.b64encode(value).decode()}
+    if isinstance(value, complex):
+        return value.real, value.imag
+    if is_typed(value):
+        return to_array(value).tolist()
+    raise InvalidArgumentError(f"expected an array, numbers or strings, found {type(value)}")
+
+
+def frame(header: bytes, payloads: list[Buffer | Array]) -> tuple[Body, dict[str, str]]:
+    header += b" " * (-len(header) % 64)  # Leaves the first tensor aligned.
+    return Body([header, *payloads]), {"content-type": RAW, HEADER_LENGTH: str(len(header))}
+
+
+def split_frame(data: Buffer, header_length: str) -> tuple[bytes, memoryview]:
+    if not re.fullmatch(r"[0-9]{1,18}", header_length) or int(header_length) > len(data):
+        raise InvalidArgumentError(
+            f"expected Inference-Header-Content-Length to be at most the body's {len(data)} "
+            f"bytes, found {header_length!r}"
+        )
+    return bytes(data[: int(header_length)]), memoryview(data)[int(header_length) :]
+
+
+def decode_framed(header: bytes, rest: memoryview, max_depth: int = MAX_DEPTH) -> Any:
+    def take(fields: dict[str, Any]) -> Any:
+        nonlocal rest
+        match fields:
+            case {"dtype": str(dtype), "shape": [*shape], "binary_data_size": int(size)} if (
+                0 <= size <= len(rest) and all(type(n) is int for n in shape)
+            ):
+                data, rest = rest[:size], rest[size:]
+                return checked_tensor(data, DType.of(dtype), tuple(shape))
+            case {"binary_data_size": _}:
+                raise InvalidArgumentError(
+                    "a binary tensor needs a dtype, a shape and a binary_data_size of at most "
+                    f"the {len(rest)} bytes that remain"
+                )
+            case _:
+                return fields
+
+    content = loads(header, max_depth, take)
+    if len(rest):
+        raise InvalidArgumentError(f"{len(rest)} bytes follow the last tensor; check the sizes")
+    return content

@@ -1,0 +1,248 @@
+"""The queries, bodies and answers of the variable routes. Unknown fields are refused."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..tensor import InvalidArgumentError, Operation
+from ..tensor.operations import Op
+from ..tensor.variables import Role
+
+Number = Annotated[int, Field(ge=0, lt=1 << 63)]
+Value = Annotated[
+    Any,
+    Field(
+        description="A number, string or nested lists. In a binary body, also "
+        '`{"dtype", "shape", "binary_data_size"}`.'
+    ),
+]
+Slice = Annotated[str | None, Field(description="Python's rules, such as `0:2,::4`.")]
+
+
+class Query(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Answer(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def validate(schema: type[Schema], content: Any, where: str) -> Schema:
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        found = error.errors(include_url=False, include_input=False)[:20]
+    fields = ", ".join(field.alias or name for name, field in schema.model_fields.items())
+    problems = [
+        f"{'.'.join(map(str, e['loc'])) or where}: "
+        + ("expected a JSON object" if e["type"] == "model_type" else e["msg"])
+        for e in found
+    ]
+    raise InvalidArgumentError(f"{'; '.join(problems)}. This {where} takes: {fields or 'nothing'}")
+
+
+class WaitQuery(Query):
+    timeout: float = Field(30, ge=0, le=3600, description="Seconds to wait, at most.")
+
+
+class NewestQuery(WaitQuery):
+    min_revision: Number | None = Field(None, description="Wait for this revision or a later one.")
+
+
+class AtQuery(NewestQuery):
+    revision: Number | None = Field(None, description="Read this revision, not the newest.")
+
+
+class ListQuery(AtQuery):
+    prefix: str = ""
+    after: str | None = Field(None, description="The `next` of the page before.")
+    limit: Number | None = Field(None, ge=1)
+    digests: bool = Field(False, description="Add each value's digest, which may mean reading it.")
+
+
+class PartQuery(Query):
+    slice: Slice = None
+    indices: str | None = Field(None, description="Rows, such as `3,17`.")
+
+
+class ReadQuery(AtQuery, PartQuery):
+    format: Literal["json", "npy", "raw"] | None = None
+
+
+class AssignQuery(WaitQuery, PartQuery):
+    validate_shape: bool = True
+
+
+class ReadManyQuery(AtQuery):
+    format: Literal["json", "raw"] | None = None
+
+
+class ChangesQuery(WaitQuery):
+    since: Number = Field(description="The revision that the follower has; 0 for none.")
+    store: str | None = Field(None, description="The `store` of the answer before.")
+    format: Literal["json", "raw"] | None = None
+
+
+class RevisionsQuery(WaitQuery):
+    before: Number | None = None
+    limit: int = Field(100, ge=1, le=10_000)
+
+
+class UploadQuery(Query):
+    version: Number | None = None
+
+
+class Assignment(Request):
+    """The other fields are those of a read's answer, so that one can be edited and sent back."""
+
+    value: Value
+    dtype: str | None = None
+    shape: list[int] | None = None
+    name: str | None = None
+    version: Number | None = None
+    revision: Number | None = None
+
+
+class Part(Request):
+    name: str
+    slice: Slice = None
+    indices: Value = None
+
+
+class Reads(Request):
+    variables: list[Part | str]
+
+
+class Step(Part):
+    op: Op
+    value: Value = None
+    from_: str | None = Field(None, alias="from")
+    dtype: str | None = None
+    shape: list[int | None] | None = None
+    validate_shape: bool = True
+
+    def operation(self) -> Operation:
+        return Operation(**vars(self))
+
+
+class Write(Request):
+    if_revision: Number | None = None
+    message: str = ""
+
+
+class Commit(Write):
+    operations: list[Step]
+    set_label: str | None = None
+
+
+class Revert(Write):
+    revision: Number
+
+
+class LabelTarget(Request):
+    version: Number | None = None
+    revision: Number | None = None
+
+
+class At(Answer):
+    version: int
+    revision: int
+
+
+class Tensor(Answer):
+    name: str
+    dtype: str
+    shape: list[int]
+    value: Value
+
+
+class TensorAt(Tensor, At):
+    pass
+
+
+class Tensors(At):
+    variables: list[Tensor]
+
+
+class Variable(Answer):
+    name: str
+    keys: list[str]
+    dtype: str
+    shape: list[int]
+    declared_shape: list[int | None] | None
+    role: Role
+    in_graph: bool
+    read_only: bool
+    quantization: dict[str, Any] | None
+    changed_at: int
+    digest: str | None = None
+
+
+class VariableList(At):
+    store: str
+    format: str
+    tags: list[str]
+    signatures: dict[str, Any]
+    attachments: dict[str, int]
+    variables: list[Variable]
+    next: str | None
+
+
+class Version(Answer):
+    version: int
+    state: Literal["LOADING", "AVAILABLE", "END"]
+    revision: int | None
+    error: str | None
+
+
+class Model(Answer):
+    name: str
+    versions: list[Version]
+    labels: dict[str, dict[str, int | None]]
+
+
+class ModelList(Answer):
+    models: list[Model]
+
+
+class Revision(At):
+    time: datetime
+    message: str
+    changed: int
+    names: list[str]
+
+
+class RevisionList(At):
+    revisions: list[Revision]
+
+
+class Change(Answer):
+    """A `delta` has `indices` and `values`, whose rows replace equal runs of the flat tensor."""
+
+    name: str
+    revision: int
+    kind: Literal["delta", "value", "removed"]
+    variable: dict[str, Any] | None
+    indices: Value = None
+    values: Value = None
+    value: Value = None
+
+
+class ChangeList(At):
+    store: str
+    reset: str | None
+    changes: list[Change]
+
+
+class Error(Answer):
+    error: str
+    code: str
+    details: list[dict[str, Any]]

@@ -1,0 +1,78 @@
+"""The queries and answers of the routes that reduce values on the server."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from ..tensor._heat_map import MAX_CELLS_PER_SIDE
+from .schemas import Answer, At, AtQuery
+
+Grid = list[list[float | Literal["NaN"]]]
+
+
+class SummaryQuery(AtQuery):
+    name: str | None = Field(
+        None, description="A name that a path cannot spell, such as `..`. Leave the path's empty."
+    )
+
+
+class HeatMapQuery(SummaryQuery):
+    rows: int = Field(128, ge=1, le=MAX_CELLS_PER_SIDE, description="Rows of cells, at most.")
+    columns: int = Field(256, ge=1, le=MAX_CELLS_PER_SIDE, description="Columns of cells, at most.")
+
+
+class DiffQuery(AtQuery):
+    after: str = Field("", description="The `next` of the page before.")
+    limit: int = Field(100, ge=1, le=10_000)
+
+
+class Histogram(Answer):
+    lower: float
+    width: float
+    counts: list[int]
+
+
+class Statistics(At):
+    name: str
+    count: int
+    non_finite: int
+    min: float | None
+    max: float | None
+    mean: float | None
+    histogram: Histogram | None
+
+
+class HeatMap(At):
+    name: str
+    matrix: list[int] = Field(description="Rows and columns; the columns are the last axis.")
+    block: list[int] = Field(description="The rows and columns that one cell stands for.")
+    min: Grid
+    max: Grid
+    mean: Grid
+    non_finite: list[list[int]]
+
+
+class Spec(Answer):
+    dtype: str
+    shape: list[int]
+
+
+class Difference(Answer):
+    name: str
+    kind: Literal["added", "removed", "changed", "reshaped", "retyped"]
+    before: Spec | None
+    after: Spec | None
+    elements_changed: int | None
+    rows_changed: int | None
+    max_error: float | None
+    new_non_finite: int | None
+
+
+class RevisionDiff(At):
+    time: datetime
+    message: str
+    previous: int | None = Field(description="The revision compared with: the nearest one kept.")
+    changed: int
+    variables: list[Difference]
+    next: str | None
