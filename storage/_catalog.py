@@ -4,13 +4,12 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from sqlalchemy import Connection, bindparam, insert, null, select, update
 
-from ..runtime.names import check_address, check_number
+from ..runtime.names import check_number
 from ..tensor import FailedPreconditionError, NotFoundError, OutOfRangeError
 from ..tensor.variables import suggest
 from . import _disk
@@ -20,6 +19,7 @@ from ._log import VERSION_OF, Log, expired
 from ._schema import labels, models, versions
 from ._signals import Signals
 from ._version import StoredRevision, Version
+from .records import Address, Head
 
 T = TypeVar("T")
 
@@ -50,29 +50,6 @@ _COUNT = (
     .values(revision=models.c.revision + bindparam("step"), writes=models.c.writes + 1)
     .returning(models.c.revision, models.c.writes)
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Address:
-    """A model, narrowed to a version or a label; alone, its highest available version."""
-
-    model: str
-    version: int | None = None
-    label: str | None = None
-
-    def __post_init__(self) -> None:
-        check_address(self.model, self.version, self.label)
-
-
-class Head(NamedTuple):
-    """What an address means right now. `born` is the version's first revision."""
-
-    model: str
-    version: int
-    born: int
-    revision: int
-    state: str
-    pinned: bool
 
 
 class Catalog:
@@ -133,6 +110,7 @@ class Catalog:
             if not (row := self.db.first(_DESCRIPTION, model=head.model, born=head.born)):
                 raise expired(head.model, head.revision)
             log = Log(self.db, self.files, head.model, head.version, head.born)
+            log.identity = self.identity
             version = self.open_versions.setdefault(key, Version(log, row[0], bool(row[1])))
         return version.at(head.revision)
 

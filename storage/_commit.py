@@ -31,6 +31,7 @@ from ._files import Blob, Files
 from ._manifest import Entry
 from ._schema import changes, labels, receipts, revisions, versions
 from ._version import StoredRevision
+from .records import Committed
 
 INLINE_VALUE = 64 << 10
 _INLINE_DELTA = 4 << 20
@@ -52,11 +53,6 @@ _ADVANCE = (
 ADD_CHANGES, _ADD_REVISION, _ADD_RECEIPT = insert(changes), insert(revisions), insert(receipts)
 
 Plan = Callable[[StoredRevision], Mapping[str, Edit | None]]
-
-
-class Committed(NamedTuple):
-    version: int
-    revision: int
 
 
 @dataclass(frozen=True)

@@ -2,33 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from ..tensor import Source, TensorSpec, VariableInfo, diff
+from ..tensor import Source, VariableInfo, diff
 from ..tensor.dtypes import Array
 from ..tensor.selection import Selection
 from ..tensor.source import piece_length
 from ..tensor.variables import Variables
 from ._version import StoredRevision
+from .records import Touched
 
 _MEASURES = ("kind", "elements_changed", "rows_changed", "max_error", "new_non_finite")
-
-
-@dataclass(frozen=True)
-class Touched:
-    """One variable across two revisions. The counts are those of `diff`."""
-
-    name: str
-    before: TensorSpec | None
-    after: TensorSpec | None
-    kind: Literal["added", "removed", "changed", "reshaped", "retyped"]
-    elements_changed: int | None = None
-    rows_changed: int | None = None
-    max_error: float | None = None
-    new_non_finite: int | None = None
 
 
 def touched(before: StoredRevision | None, after: StoredRevision) -> list[str]:

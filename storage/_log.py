@@ -65,7 +65,7 @@ class Log:
 
     def __init__(self, db: Database, files: Files, model: str, version: int, born: int) -> None:
         self._db, self._files, self._born = db, files, born
-        self.model, self.version = model, version
+        self.model, self.version, self.identity = model, version, ""
         self._key = {"model": model, "version": version}
 
     def has(self, revision: int) -> bool:

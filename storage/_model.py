@@ -12,7 +12,7 @@ from .. import loader
 from ..runtime import Changes, Model, Revision, Snapshot
 from ..runtime.model import WAIT_SECONDS, part_of
 from ..runtime.registry import Registry
-from ..tensor import DeadlineExceededError, InvalidArgumentError, Operation, OutOfRangeError, Source
+from ..tensor import DeadlineExceededError, InvalidArgumentError, Operation, OutOfRangeError
 from ..tensor.buffers import Hasher, to_buffer
 from ..tensor.dtypes import Array
 from ..tensor.memory import as_source
@@ -117,7 +117,7 @@ class StoredModel(Model):
         message: str = "",
         set_label: str | None = None,
         idempotency_key: str | None = None,
-        precondition: Callable[[Source], None] | None = None,
+        precondition: Callable[[StoredRevision], None] | None = None,
     ) -> Committed:
         def plan(parent: StoredRevision) -> Mapping[str, Edit | None]:
             if precondition:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 import orjson
 from sqlalchemy import and_, delete, select, update
@@ -14,14 +13,7 @@ from ..tensor import FailedPreconditionError, InvalidArgumentError
 from ._catalog import Address, Catalog
 from ._commit import Committed, put_label
 from ._schema import changes, labels, origins, receipts, revisions, versions
-
-
-class Origin(NamedTuple):
-    """Watched files that were imported. `state` is None if that version was deleted since."""
-
-    stamp: str
-    born: int
-    state: VersionState | None
+from .records import Origin
 
 
 def list_models(catalog: Catalog, only: str | None = None) -> list[ModelInfo]:

@@ -106,12 +106,19 @@ def _attachment(log: Log, path: str, blob: Blob) -> Iterator[Buffer]:
 
 
 class StoredRevision(Source):
+    """One revision of a stored `model`. `uploaded` says that its version came over the network."""
+
     keeps_values = True
 
     def __init__(self, owner: Version, manifest: Manifest) -> None:
         self.owner, self.manifest = owner, manifest
         self.format, self.tags = owner.format, owner.tags
         self.version, self.revision = owner.log.version, manifest.revision
+        self.model, self.uploaded = owner.log.model, owner.uploaded
+
+    def tag_of(self, name: str) -> str:
+        """Text that differs whenever the variable's value does, for an ETag."""
+        return f"{self.owner.log.identity[:8]}-{self.changed_at(name)}"
 
     @property
     def variables(self) -> Variables:
