@@ -1,9 +1,11 @@
 """Everything that a program can depend on, a line an item."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
 import re
+from collections import namedtuple
 
 import click
 
@@ -11,6 +13,9 @@ from varhouse.app import Settings, create_app
 from varhouse.cli._app import varhouse
 
 PACKAGES = "app", "cli", "client", "loader", "predict", "runtime", "storage", "tensor", "wire"
+
+_CALL = re.compile(r"(varhouse\.[\w.]+)(\(.*\))")
+_Parameter = namedtuple("_Parameter", "kind position default")
 
 
 def _parameters(function):
@@ -81,3 +86,40 @@ def surface():
         if not re.search(r"/(versions|labels)/{\w+}.", route):  # These take the same.
             lines.update(f"{route} {name}" for name in parameters)
     return sorted(lines)
+
+
+def broken(pinned, found):
+    """The lines of `pinned` that `found` does not honour."""
+    signatures = dict(match.groups() for match in map(_CALL.fullmatch, found) if match)
+
+    def is_extended(line):
+        call = _CALL.fullmatch(line)
+        return call and call[1] in signatures and _extends(signatures[call[1]], call[2])
+
+    return [line for line in sorted(set(pinned) - set(found)) if not is_extended(line)]
+
+
+def _extends(new, old):
+    """Whether `new` is `old` with optional parameters added where they move no other."""
+    before, after = _parse(old), _parse(new)
+    added = [parameter for name, parameter in after.items() if name not in before]
+    kept = all(after.get(name) == parameter for name, parameter in before.items())
+    return kept and all(parameter.default is not None for parameter in added)
+
+
+def _parse(signature):
+    quoted = re.sub(r"<[^<>]*>", lambda match: repr(match[0]), signature)  # As in `<factory>`.
+    declared = ast.parse(f"def f{quoted}: pass").body[0].args
+    positional = [*declared.posonlyargs, *declared.args]
+    defaults = [None] * (len(positional) - len(declared.defaults)) + declared.defaults
+    found = {}
+    for position, (argument, default) in enumerate(zip(positional, defaults, strict=True)):
+        kind = "either" if argument in declared.args else "positional"
+        found[argument.arg] = _Parameter(kind, position, default and ast.unparse(default))
+    for argument, default in zip(declared.kwonlyargs, declared.kw_defaults, strict=True):
+        found[argument.arg] = _Parameter("keyword", None, default and ast.unparse(default))
+    if declared.vararg:
+        found[declared.vararg.arg] = _Parameter("*", len(positional), None)
+    if declared.kwarg:
+        found[declared.kwarg.arg] = _Parameter("**", None, None)
+    return found
