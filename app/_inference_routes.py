@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from ..predict._graph import Entry, Tensors
+from ..predict.door import LoadedSignature, Tensors
 from ..storage import _names
 from ..tensor import InvalidArgumentError, TensorSpec, VarhouseError
 from ..wire import inference
@@ -51,7 +51,7 @@ async def infer(call: Call) -> Response:
     body = validate(inference.Infer, content, "body")
     wanted: dict[str, bool] = {}
 
-    def decode(entry: Entry) -> Tensors:
+    def decode(entry: LoadedSignature) -> Tensors:
         wanted.update(body.wanted(list(entry.outputs)))
         return entry.accept(inference.decode_tensors(body.inputs, rest))
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from ..predict._engine import StaleEngineError
-from ..predict._graph import Entry, Tensors
+from ..predict.door import LoadedSignature, StaleEngineError, Tensors
 from ..storage._catalog import Head
 from ..tensor import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from ..tensor.dtypes import Array
@@ -35,8 +34,11 @@ async def servable(call: Call, query: WaitQuery) -> Head:
 
 
 async def predict(
-    call: Call, query: NewestQuery, signature: str | None, decode: Callable[[Entry], Tensors]
-) -> tuple[Entry, Tensors]:
+    call: Call,
+    query: NewestQuery,
+    signature: str | None,
+    decode: Callable[[LoadedSignature], Tensors],
+) -> tuple[LoadedSignature, Tensors]:
     """Run a signature on what `decode` makes of the body, which has been read."""
     with suppress(StaleEngineError):  # It applied nothing, and the next try gets a new engine.
         return await _predict(call, await servable(call, query), signature, decode)
@@ -44,11 +46,11 @@ async def predict(
 
 
 async def _predict(
-    call: Call, head: Head, signature: str | None, decode: Callable[[Entry], Tensors]
-) -> tuple[Entry, Tensors]:
+    call: Call, head: Head, signature: str | None, decode: Callable[[LoadedSignature], Tensors]
+) -> tuple[LoadedSignature, Tensors]:
     predictor = call.service.predictor
     engine = await predictor.engine(head)
-    entry = engine.entry(signature)
+    entry = engine.signature(signature)
     if entry.writes:
         call.require("write")
         if head.pinned:

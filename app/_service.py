@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from ..predict._predictor import Predictor
+from ..predict.door import Predictor
 from ..storage import Store
 from ..storage._catalog import Address
 from ..storage._model import StoredModel
+from ..storage.backend import Backend
 from ..tensor import ResourceExhaustedError, UnavailableError
 from ._access import Access
 from ._metrics import Metrics
@@ -46,7 +47,7 @@ class Service:
         self.watcher = Watcher(self.catalog, settings.poll_seconds)
         self.models = ConfigPoller(settings, self.watcher.watch)
         self.predictor = Predictor(
-            self.store,
+            Backend(self.store),
             predict_options(settings),
             lambda model, rows: self.metrics.batches.labels(model).observe(rows),
         )

@@ -10,8 +10,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from ..predict._options import Batching, Options
-from ..predict._schema import MODEL_TYPES, new
+from ..predict.door import MODEL_TYPES, Batching, Options, new_message
 from ..runtime.names import check_name
 from ..tensor import InvalidArgumentError, VarhouseError
 from ._folders import Policy, Watched, by_name, numbered
@@ -95,7 +94,7 @@ def _parse(kind: str, file: Path) -> Any:
             text = opened.read(_MAX_FILE_LENGTH + 1)
         if len(text) > _MAX_FILE_LENGTH:
             raise ValueError(f"it passes the limit of {_MAX_FILE_LENGTH} characters")
-        return text_format.Parse(text, new(kind))
+        return text_format.Parse(text, new_message(kind))
     except (text_format.ParseError, ValueError) as error:
         why = str(error).replace("varhouse.tf.", "")[:400]
         raise InvalidArgumentError(
@@ -160,7 +159,7 @@ def _batching(settings: Settings, warn: Callable[[str], object]) -> Batching | N
         if file or given:
             raise InvalidArgumentError("found batching parameters; add --enable-batching too")
         return None
-    config = _parse("BatchingParameters", file) if file else new("BatchingParameters")
+    config = _parse("BatchingParameters", file) if file else new_message("BatchingParameters")
     found = {f.name: getattr(value, "value", value) for f, value in config.ListFields()}
     found["allowed_batch_sizes"] = tuple(config.allowed_batch_sizes)
     if found.pop("pad_variable_length_inputs", False):

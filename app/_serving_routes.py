@@ -8,12 +8,19 @@ from google.protobuf.json_format import MessageToDict
 from starlette.responses import Response
 
 from ..loader.tensorflow.saved_model import graph_file, meta_graph
-from ..predict._examples import classification, example_inputs, regression, serialize
-from ..predict._graph import Entry, Tensors
+from ..predict.door import (
+    LoadedSignature,
+    Tensors,
+    classification,
+    example_inputs,
+    regression,
+    serialize,
+)
 from ..runtime import VersionInfo
 from ..storage import _names
 from ..storage._catalog import Head
 from ..storage._version import Version
+from ..storage.records import Address
 from ..tensor import NotFoundError, PermissionDeniedError, UnauthenticatedError
 from ..wire import serving
 from ..wire.binary import Body
@@ -82,10 +89,10 @@ async def regress(call: Call) -> Response:
     return _answer(await call.sized(admit_json(call, [values]), serving.encode_regression, values))
 
 
-async def _run_examples(call: Call) -> tuple[Entry, Tensors, int]:
+async def _run_examples(call: Call) -> tuple[LoadedSignature, Tensors, int]:
     query, body = call.query(NewestQuery), validate(serving.Examples, await call.json(), "body")
 
-    def decode(entry: Entry) -> Tensors:
+    def decode(entry: LoadedSignature) -> Tensors:
         return example_inputs(entry, serialize(body.context, body.examples))
 
     # Each example gets its own copy of the context, so a small body can stand for a huge input.
@@ -141,12 +148,15 @@ async def status(call: Call) -> Response:
         raise NotFoundError(f"Could not find {what} of model {model.name}")
     if head := await call.look_up(lambda: service.catalog.find(model.address)):
         call.at = head.version, head.revision
-    return json_response({"model_version_status": [_status(call, info) for info in listed]})
+    return json_response({"model_version_status": [await _status(call, info) for info in listed]})
 
 
-def _status(call: Call, info: VersionInfo) -> dict[str, Any]:
+async def _status(call: Call, info: VersionInfo) -> dict[str, Any]:
     code, message = "OK", ""
-    if failure := call.service.predictor.failure(call.path["model"], info.version):
+    service, address = call.service, Address(call.path["model"], info.version)
+    head = await call.look_up(lambda: service.catalog.find(address))
+    load = call.settings.preload and info.state == "AVAILABLE"
+    if failure := head and await service.predictor.failure(head, load=load):
         code, message = failure.code, str(failure)
     elif info.error:
         code, message = "UNKNOWN", "it failed to load; the read role is told why"

@@ -2,9 +2,7 @@
 
 import os
 import re
-import tempfile
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -25,7 +23,7 @@ from ..tensor.buffers import Buffer
 from ..tensor.memory import as_source
 from ..tensor.source import Progress
 from ._edits import Edited, Edits
-from ._source import FileSource
+from .output import check_not_input, staging
 from .tensorflow.bundle import shard_path
 from .tensorflow.model_writer import (
     Layout,
@@ -166,11 +164,6 @@ def _module(format: Format) -> Any:
     return import_module("._hdf5_writer" if format == "hdf5" else f"._{format}", __package__)
 
 
-def check_not_input(source: Source, path: Path) -> None:
-    if isinstance(source, FileSource) and source.reads(path):
-        raise AlreadyExistsError(f"{path} is the model being read; write to another path")
-
-
 def _check_target(source: Source, path: Path, format: Format, prefix: str | None) -> None:
     check_not_input(source, path)
     if prefix:
@@ -212,26 +205,3 @@ def _write_file(path: Path, chunks: Iterable[Buffer]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("xb") as out:
         out.writelines(chunks)
-
-
-@contextmanager
-def staging(path: Path) -> Generator[Path]:
-    """A stand-in for `path` in a hidden folder beside it, whose contents move out at the end."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".varhouse-", dir=path.parent) as name:
-        folder = Path(name)
-        yield folder / path.name
-        for written in folder.rglob("*"):
-            _sync(written)
-        for written in sorted(folder.iterdir()):  # A checkpoint's .data goes before its .index.
-            written.replace(path.parent / written.name)
-    _sync(path.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

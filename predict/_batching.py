@@ -11,8 +11,8 @@ import numpy as np
 
 from ..tensor import InvalidArgumentError, MismatchError, UnavailableError
 from ..tensor.dtypes import Array
-from ._graph import Tensors
 from ._options import Batching
+from ._signature import Tensors
 
 Answer = tuple[int, Tensors]
 """A revision, and the outputs computed on it."""

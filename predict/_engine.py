@@ -13,24 +13,23 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from ..runtime import Change
-from ..storage._model import StoredModel
+from ..storage.backend import Backend, StoredRevision
+from ..storage.records import Address, Commit
 from ..tensor import (
     ConflictError,
+    DeadlineExceededError,
     InvalidArgumentError,
     Operation,
-    Source,
     UnavailableError,
     UnimplementedError,
     VariableInfo,
 )
 from ..tensor.buffers import to_buffer
 from ..tensor.dtypes import Array
-from ._graph import Entry, Tensors
 from ._lock import SharedLock
 from ._options import Options
 from ._session import Session
-
-DEFAULT_SIGNATURE = "serving_default"
+from ._signature import DEFAULT_SIGNATURE, LoadedSignature, Tensors
 
 _log = logging.getLogger("varhouse")
 _QUICK_SECONDS = 0.0004  # About what handing a run to another thread and back costs.
@@ -43,7 +42,10 @@ class StaleEngineError(UnavailableError):
 
 @dataclass(eq=False)
 class _Runner:
-    """`quick` runs on the caller's thread, for inputs of at most `quick_bytes`."""
+    """The ways to run one signature. Its engine owns it, and any thread may set a field.
+
+    `quick` runs on the caller's thread, for inputs of at most `quick_bytes`.
+    """
 
     run: Callable[[Tensors], Tensors]
     may_be_quick: bool
@@ -52,40 +54,62 @@ class _Runner:
 
 
 class Engine:
-    """Runs the signatures of `model`, which is narrowed to a version, starting from `source`."""
+    """Runs the signatures of the version at `address`, starting from the revision `source`.
+
+    A Predictor owns it, and any thread may call it. Once it is `stale` it serves no more.
+    """
 
     def __init__(
-        self, model: StoredModel, source: Source, options: Options, *, screen: bool
+        self, backend: Backend, source: StoredRevision, options: Options, *, screen: bool
     ) -> None:
-        self.model, self.version, self.revision = model, source.version, source.revision
+        self.address = Address(source.model, source.version)
+        self.revision = source.revision
+        self._backend = backend
         self._session = Session(source, options, screen=screen)
-        self.entries, self._variables = self._session.entries, source.variables
+        self.signatures = self._session.signatures
+        self._variables = source.variables
         self._timeout = options.timeout
         self._lock = SharedLock()
-        self._runners: dict[Entry, _Runner] = {}
+        self._runners: dict[LoadedSignature, _Runner] = {}
         self.stale = False
 
-    def entry(self, signature: str | None) -> Entry:
-        name = signature or DEFAULT_SIGNATURE
-        if not (entry := self.entries.get(name)):
-            known = ", ".join(map(repr, self.entries)) or "none"
+    @property
+    def failure(self) -> UnimplementedError | None:
+        """Why the version cannot predict: its default signature cannot run, or none can."""
+        candidates = list(self.signatures.values())
+        if DEFAULT_SIGNATURE in self.signatures:
+            candidates = [self.signatures[DEFAULT_SIGNATURE]]
+        if candidates and all(signature.refusal for signature in candidates):
+            return _refused(candidates[0])
+        return None
+
+    def signature(self, name: str | None) -> LoadedSignature:
+        """The signature of that name, or the default one, if it can run."""
+        name = name or DEFAULT_SIGNATURE
+        signature = self.signatures.get(name)
+        if not signature:
+            known = ", ".join(map(repr, self.signatures)) or "none"
             raise InvalidArgumentError(
                 f'Serving signature name: "{name[:200]}" not found in signature def; '
                 f"the model has {known}"
             )
-        if entry.refusal:
-            raise UnimplementedError(f"signature {name!r} cannot be served: {entry.refusal}")
-        return entry
+        if signature.refusal:
+            raise _refused(signature)
+        return signature
 
-    def prepare(self, entry: Entry) -> _Runner:
+    def prepare(self, signature: LoadedSignature) -> _Runner:
         """Have TensorFlow optimize a signature now, and not at its first request."""
-        if entry not in self._runners:
-            self._runners[entry] = _Runner(self._session.runner(entry), not entry.may_linger)
-        return self._runners[entry]
+        if signature not in self._runners:
+            self._runners[signature] = _Runner(
+                self._session.runner(signature), not signature.may_linger
+            )
+        return self._runners[signature]
 
-    def run(self, entry: Entry, requests: Sequence[Tensors]) -> tuple[int, list[Tensors]]:
+    def run(
+        self, signature: LoadedSignature, requests: Sequence[Tensors]
+    ) -> tuple[int, list[Tensors]]:
         """Run a signature that writes nothing on each set of inputs, all on one revision."""
-        runner = self.prepare(entry)
+        runner = self.prepare(signature)
         self._lock.acquire_shared()
         try:
             self._check()
@@ -95,15 +119,16 @@ class Engine:
         finally:
             self._lock.release_shared()
         if runner.may_be_quick and took < _QUICK_SECONDS:
-            runner.quick = runner.quick or self._session.runner(entry, on_this_thread=True)
+            if not runner.quick:
+                runner.quick = self._session.runner(signature, on_this_thread=True)
             runner.quick_bytes = max(runner.quick_bytes, _bytes(requests))
         return answer
 
     def run_if_quick(
-        self, entry: Entry, requests: Sequence[Tensors]
+        self, signature: LoadedSignature, requests: Sequence[Tensors]
     ) -> tuple[int, list[Tensors]] | None:
         """Like `run`, if that takes no waiting and has been seen to take next to no time."""
-        runner = self._runners.get(entry)
+        runner = self._runners.get(signature)
         if not (runner and runner.quick and runner.may_be_quick):
             return None
         if _bytes(requests) > runner.quick_bytes or not self._lock.acquire_shared(blocking=False):
@@ -118,26 +143,28 @@ class Engine:
                 runner.may_be_quick = False
 
     def run_and_commit(
-        self, entry: Entry, inputs: Tensors, idempotency_key: str | None = None
+        self, signature: LoadedSignature, inputs: Tensors, idempotency_key: str | None = None
     ) -> tuple[int, Tensors]:
         """Run a signature that writes, on the newest revision, and commit what it changed."""
-        run, deadline = self.prepare(entry).run, time.monotonic() + self._timeout
+        run = self.prepare(signature).run
+        deadline = time.monotonic() + self._timeout
         while True:
             if idempotency_key is not None:
                 # The first answer is not kept, so a repeat can only be refused.
-                self.model.receipt(idempotency_key).find(self.model.catalog, self.model.name)
+                self._backend.require_unused_key(self.address.model, idempotency_key)
             with self._lock.exclusive():
                 self._advance()
-                outputs, operations = self._attempt(entry, run, inputs)
+                outputs, operations = self._attempt(signature, run, inputs)
                 if not operations:
                     return self.revision, outputs
+                commit = Commit(
+                    operations,
+                    if_revision=self.revision,
+                    message=f"signature {signature.name}",
+                    idempotency_key=idempotency_key,
+                )
                 try:
-                    return self.model.commit(
-                        operations,
-                        if_revision=self.revision,
-                        message=f"signature {entry.name}",
-                        idempotency_key=idempotency_key,
-                    ), outputs
+                    return self._commit(commit), outputs
                 except ConflictError:
                     if time.monotonic() > deadline:
                         raise
@@ -152,16 +179,26 @@ class Engine:
                 if self.revision == before:
                     self._give_up()
 
+    def _commit(self, commit: Commit) -> int:
+        committed = self._backend.commit(self.address, commit)
+        try:
+            return committed.result(self._timeout).revision
+        except TimeoutError:
+            outcome = "were dropped" if committed.cancel() else "may still be committed"
+            raise DeadlineExceededError(
+                f"the store took over {self._timeout:g} s, and the signature's writes {outcome}"
+            ) from None
+
     def _attempt(
-        self, entry: Entry, run: Callable[[Tensors], Tensors], inputs: Tensors
+        self, signature: LoadedSignature, run: Callable[[Tensors], Tensors], inputs: Tensors
     ) -> tuple[Tensors, list[Operation]]:
         """Run, note the writes and undo them. If they are committed they come back as changes."""
         session = self._session
-        infos = [self._variables[name] for name in entry.writes]
-        before = {info: session.read(info, entry.writes[info.name]) for info in infos}
+        infos = [self._variables[name] for name in signature.writes]
+        before = {info: session.read(info, signature.writes[info.name]) for info in infos}
         try:
             outputs = run(inputs)
-            after = {info: session.read(info, entry.writes[info.name]) for info in infos}
+            after = {info: session.read(info, signature.writes[info.name]) for info in infos}
         finally:
             with self._changing():
                 session.assign(before)
@@ -173,7 +210,7 @@ class Engine:
 
     def _advance(self) -> None:
         self._check()
-        changes = self.model.changes(self.revision)
+        changes = self._backend.changes(self._backend.head(self.address), self.revision, None)
         if changes.reset:
             self._give_up()
         with self._changing():
@@ -204,7 +241,7 @@ class Engine:
         try:
             yield
         except Exception:
-            _log.exception("updating the engine of model %r failed", self.model.name)
+            _log.exception("updating the engine of model %r failed", self.address.model)
             self._give_up()
 
     def _check(self) -> None:
@@ -213,7 +250,11 @@ class Engine:
 
     def _give_up(self) -> NoReturn:
         self.stale = True
-        raise StaleEngineError(f"model {self.model.name!r} is loading anew; try again")
+        raise StaleEngineError(f"model {self.address.model!r} is loading anew; try again")
+
+
+def _refused(signature: LoadedSignature) -> UnimplementedError:
+    return UnimplementedError(f"signature {signature.name!r} cannot be served: {signature.refusal}")
 
 
 def _bytes(requests: Sequence[Tensors]) -> int:

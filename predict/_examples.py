@@ -9,8 +9,8 @@ from ..tensor import DType, InvalidArgumentError
 from ..tensor.dtypes import Array
 from ..tensor.source import about
 from ..tensor.values import to_array
-from ._graph import Entry, Tensors
-from ._schema import new
+from ._schema import new_message
+from ._signature import LoadedSignature, Tensors
 
 # How a JSON value is written picks the feature's type, as in TensorFlow Serving.
 _KINDS: dict[type, tuple[str, str]] = {
@@ -24,9 +24,10 @@ _KINDS: dict[type, tuple[str, str]] = {
 
 def serialize(context: Mapping[str, Any], examples: Sequence[Mapping[str, Any]]) -> list[bytes]:
     """`tf.Example`s from JSON values or flat lists of them. An example overrides the context."""
-    shared = _example(context, new("Example"))
+    shared = _example(context, new_message("Example"))
     return [
-        _example(e, new("Example", features=shared.features)).SerializeToString() for e in examples
+        _example(e, new_message("Example", features=shared.features)).SerializeToString()
+        for e in examples
     ]
 
 
@@ -50,18 +51,20 @@ def _example(features: Mapping[str, Any], example: Any) -> Any:
     return example
 
 
-def example_inputs(entry: Entry, examples: Sequence[bytes]) -> Tensors:
-    spec = entry.inputs.get("inputs")
-    if len(entry.inputs) != 1 or not spec or spec.dtype is not DType.of("string"):
-        takes = ", ".join(f"{alias!r} {spec}" for alias, spec in entry.inputs.items()) or "nothing"
+def example_inputs(signature: LoadedSignature, examples: Sequence[bytes]) -> Tensors:
+    spec = signature.inputs.get("inputs")
+    if len(signature.inputs) != 1 or not spec or spec.dtype is not DType.of("string"):
+        takes = (
+            ", ".join(f"{alias!r} {spec}" for alias, spec in signature.inputs.items()) or "nothing"
+        )
         raise InvalidArgumentError(
             f"classify and regress need a signature with one string input, 'inputs', but "
-            f"{entry.name!r} takes {takes}; use :predict, or another signature_name"
+            f"{signature.name!r} takes {takes}; use :predict, or another signature_name"
         )
     return {"inputs": np.array(examples, object)}
 
 
-def classification(entry: Entry, outputs: Tensors, count: int) -> tuple[Array, Array]:
+def classification(signature: LoadedSignature, outputs: Tensors, count: int) -> tuple[Array, Array]:
     """Labels and scores, each [examples, classes]. One that the signature lacks is blank."""
     found = {alias: outputs[alias] for alias in ("classes", "scores") if alias in outputs}
     shape = next((value.shape for value in found.values()), ())
@@ -70,20 +73,22 @@ def classification(entry: Entry, outputs: Tensors, count: int) -> tuple[Array, A
     fits = len(shape) == 2 and shape[0] == count and labels.shape == scores.shape
     if not fits or labels.dtype != object or scores.dtype != np.float32:
         expected = f"'classes' (string) or 'scores' (float32) of shape [{count}, classes]"
-        raise _unfit(entry, outputs, "classify", expected)
+        raise _unfit(signature, outputs, "classify", expected)
     return labels, scores
 
 
-def regression(entry: Entry, outputs: Tensors, count: int) -> Array:
+def regression(signature: LoadedSignature, outputs: Tensors, count: int) -> Array:
     values = outputs.get("outputs")
     if values is None or values.dtype != np.float32 or values.shape not in ((count,), (count, 1)):
-        raise _unfit(entry, outputs, "regress", f"'outputs' (float32) of shape [{count}]")
+        raise _unfit(signature, outputs, "regress", f"'outputs' (float32) of shape [{count}]")
     return values.reshape(count)
 
 
-def _unfit(entry: Entry, outputs: Tensors, method: str, expected: str) -> InvalidArgumentError:
+def _unfit(
+    signature: LoadedSignature, outputs: Tensors, method: str, expected: str
+) -> InvalidArgumentError:
     found = ", ".join(f"{a!r} {DType.of(v.dtype)}{list(v.shape)}" for a, v in outputs.items())
     return InvalidArgumentError(
-        f"{method} needs the output {expected}, but signature {entry.name!r} gives {found}; "
+        f"{method} needs the output {expected}, but signature {signature.name!r} gives {found}; "
         "use :predict, or another signature_name"
     )

@@ -1,84 +1,26 @@
 """A SavedModel's graph, read and checked before TensorFlow runs any of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from google.protobuf import text_format
 
 from ..loader.files import contents, is_inside
-from ..loader.tensorflow.restore_op import RestoreTarget, node_name, restore_targets
+from ..loader.tensorflow.restore_op import node_name, restore_targets
 from ..loader.tensorflow.saved_model import graph_file
 from ..tensor import (
     DType,
     InvalidArgumentError,
-    MismatchError,
     PermissionDeniedError,
     Source,
     TensorSpec,
 )
-from ..tensor.dtypes import Array
-from ..tensor.values import to_array
 from ._effects import Effects, GraphEffects
+from ._signature import LoadedSignature
 from ._tensorflow import lacks, tensorflow
 
-Tensors = dict[str, Array]
-
-_UNKNOWN_NAMED = 20
 _INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
-
-
-@dataclass(frozen=True, eq=False)
-class Entry:
-    """A signature, ready to run: specs and tensor names by alias, and the variables it writes.
-
-    `writes` maps each such variable's name to the nodes that the signature writes it through.
-    `refusal` says why it cannot run, if it cannot.
-    """
-
-    name: str
-    inputs: Mapping[str, TensorSpec]
-    outputs: Mapping[str, TensorSpec]
-    feeds: Mapping[str, str]
-    fetches: Mapping[str, str]
-    writes: Mapping[str, list[RestoreTarget]]
-    may_linger: bool
-    refusal: str | None
-
-    @cached_property
-    def has_batch_axis(self) -> bool:
-        """Whether every tensor leaves the size of its first axis open."""
-        shapes = [spec.shape for spec in (*self.inputs.values(), *self.outputs.values())]
-        return bool(self.inputs) and all(s is None or s[:1] == (None,) for s in shapes)
-
-    def accept(self, values: Mapping[str, Any], *, strict: bool = False) -> Tensors:
-        """Arrays from arrays or JSON values, or one error that names every input at fault.
-
-        Unless `strict`, trailing axes of size 1 may be left out, as TensorFlow Serving's clients
-        are used to: its own tutorial sends `[1.0, 2.0, 5.0]` for a shape of `[?, 1]`.
-        """
-        inputs: Tensors = {}
-        problems: list[tuple[str, str]] = []
-        for alias, spec in self.inputs.items():
-            try:
-                if alias not in values:
-                    raise InvalidArgumentError(f"this input is missing; send it as {spec}")
-                value = inputs[alias] = to_array(values[alias], spec.dtype)
-            except InvalidArgumentError as error:
-                problems.append((alias, str(error)))
-                continue
-            if spec.shape and value.ndim and not strict and set(spec.shape[value.ndim :]) == {1}:
-                spec = TensorSpec(spec.dtype, spec.shape[: value.ndim])
-            problems += ((alias, p) for p in spec.mismatches(DType.of(value.dtype), value.shape))
-        if unknown := sorted(values.keys() - self.inputs.keys()):
-            takes = ", ".join(map(repr, self.inputs)) or "none"
-            text = f"signature {self.name!r} has no such input; it takes {takes}"
-            problems += ((alias[:200], text) for alias in unknown[:_UNKNOWN_NAMED])
-        if problems:
-            raise MismatchError.of(problems)
-        return inputs
 
 
 class Graph:
@@ -125,11 +67,11 @@ class Graph:
                 ({"op": op} for op in unsafe),
             )
 
-    def entries(self, graph: Any) -> dict[str, Entry]:
+    def loaded_signatures(self, graph: Any) -> dict[str, LoadedSignature]:
         """The signatures, given the imported `tf.Graph`, which knows what old ones leave out."""
-        return {name: self._entry(name, graph, self.effects[name]) for name in self.signatures}
+        return {name: self._loaded(name, graph, self.effects[name]) for name in self.signatures}
 
-    def _entry(self, name: str, graph: Any, effects: Effects) -> Entry:
+    def _loaded(self, name: str, graph: Any, effects: Effects) -> LoadedSignature:
         signature = self.signatures[name]
         feeds, fetches = _tensors(signature.inputs), _tensors(signature.outputs)
         inputs = {a: _spec(signature.inputs[a], graph, tensor) for a, tensor in feeds.items()}
@@ -150,7 +92,9 @@ class Graph:
             )
         elif odd:
             refusal = f"{odd[0]!r} is no dense tensor; export the signature with dense ones"
-        return Entry(name, inputs, outputs, feeds, fetches, writes, effects.may_linger, refusal)
+        return LoadedSignature(
+            name, inputs, outputs, feeds, fetches, writes, effects.may_linger, refusal
+        )
 
 
 def _meta_graph(source: Source) -> Any:

@@ -6,4 +6,4 @@ from ..loader.tensorflow.schema import Schema
 
 MODEL_TYPES = ("MODEL_TYPE_UNSPECIFIED", "TENSORFLOW", "OTHER")
 
-new = Schema(Path(__file__).with_name("serving.binpb"), "varhouse.serving").new
+new_message = Schema(Path(__file__).with_name("serving.binpb"), "varhouse.serving").new

@@ -16,8 +16,9 @@ from ..loader.tensorflow.saved_model import graph_file
 from ..tensor import DType, FailedPreconditionError, Source, VarhouseError, VariableInfo
 from ..tensor.delta import Delta
 from ..tensor.dtypes import Array
-from ._graph import Entry, Graph, Tensors
+from ._graph import Graph
 from ._options import Options
+from ._signature import LoadedSignature, Tensors
 from ._tensorflow import load_error, run_error, tensorflow
 
 _PREFIX = "varhouse_update"
@@ -46,7 +47,7 @@ class Session:
                     _add_update_nodes(graph.meta.graph_def, target, source.variables[name])
             with tf.Graph().as_default() as imported:
                 tf.graph_util.import_graph_def(graph.meta.graph_def, name="")
-            self.entries = graph.entries(imported)
+            self.signatures = graph.loaded_signatures(imported)
             config = tf.compat.v1.ConfigProto(
                 allow_soft_placement=True,
                 intra_op_parallelism_threads=options.intra_op_threads,
@@ -76,14 +77,17 @@ class Session:
                 self._callable(tuple(feeds), (), targets, 0)(*values)
         shutil.rmtree(folder / "variables", ignore_errors=True)
 
-    def runner(self, entry: Entry, *, on_this_thread: bool = False) -> Callable[[Tensors], Tensors]:
+    def runner(
+        self, signature: LoadedSignature, *, on_this_thread: bool = False
+    ) -> Callable[[Tensors], Tensors]:
         """A function that runs a signature. Making it is slow: TensorFlow optimizes the graph."""
         # TensorFlow refuses a tensor that is named twice, or both fed and fetched.
         feeds = {
-            tensor: (alias, entry.inputs[alias].dtype) for alias, tensor in entry.feeds.items()
+            tensor: (alias, signature.inputs[alias].dtype)
+            for alias, tensor in signature.feeds.items()
         }
-        fetches = tuple(dict.fromkeys(t for t in entry.fetches.values() if t not in feeds))
-        failure, what = self._failure, f"signature {entry.name!r} failed"
+        fetches = tuple(dict.fromkeys(t for t in signature.fetches.values() if t not in feeds))
+        failure, what = self._failure, f"signature {signature.name!r} failed"
         call: Callable[..., list[Any]] = lambda *_: []  # noqa: E731
         try:
             if fetches:
@@ -97,9 +101,9 @@ class Session:
             try:
                 found = dict(zip((*feeds, *fetches), (*values, *call(*values)), strict=True))
             except failure as error:
-                entry.accept(inputs, strict=True)  # The likelier cause, if there is one.
+                signature.accept(inputs, strict=True)  # The likelier cause, if there is one.
                 raise run_error(error, f"{what} on {', '.join(map(repr, inputs))}") from None
-            return {alias: _from_tensorflow(found[t]) for alias, t in entry.fetches.items()}
+            return {alias: _from_tensorflow(found[t]) for alias, t in signature.fetches.items()}
 
         return run
 

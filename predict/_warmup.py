@@ -15,8 +15,8 @@ from ..tensor import FailedPreconditionError, InvalidArgumentError, Source, Varh
 from ..tensor.dtypes import Array
 from ._engine import Engine
 from ._examples import example_inputs
-from ._graph import Entry, Tensors
-from ._schema import new
+from ._schema import new_message
+from ._signature import LoadedSignature, Tensors
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 
@@ -33,10 +33,10 @@ def warm_up(engine: Engine, source: Source, iterations: int) -> int:
     try:
         records = _records(memoryview(contents(source.attachments[WARMUP_FILE])))
         for record in islice(records, _MAX_RECORDS):
-            for entry, inputs in _requests(engine, record):
-                if not entry.writes:
+            for signature, inputs in _requests(engine, record):
+                if not signature.writes:
                     for _ in range(iterations):
-                        engine.run(entry, [inputs])
+                        engine.run(signature, [inputs])
                     ran += 1
             number += 1
         if next(records, None) is not None:
@@ -64,22 +64,22 @@ def _records(data: memoryview) -> Iterator[memoryview]:
         data = data[_CHECKSUM.size :]
 
 
-def _requests(engine: Engine, record: memoryview) -> Iterator[tuple[Entry, Tensors]]:
-    log = new("PredictionLog")
+def _requests(engine: Engine, record: memoryview) -> Iterator[tuple[LoadedSignature, Tensors]]:
+    log = new_message("PredictionLog")
     log.ParseFromString(record)
     if not (kind := log.WhichOneof("kind")):
         raise InvalidArgumentError("it is no predict, classify, regress or multi-inference log")
     request = getattr(log, kind).request
     if kind == "predict_log":
-        entry = engine.entry(request.model_spec.signature_name)
+        signature = engine.signature(request.model_spec.signature_name)
         inputs = {alias: _array(alias, proto) for alias, proto in request.inputs.items()}
-        yield entry, entry.accept(inputs)
+        yield signature, signature.accept(inputs)
         return
     listed = getattr(request.input, request.input.WhichOneof("kind") or "example_list")
     examples = [listed.context + example for example in listed.examples]  # Protobufs merge so.
     for task in request.tasks if kind == "multi_inference_log" else [request]:
-        entry = engine.entry(task.model_spec.signature_name)
-        yield entry, example_inputs(entry, examples)
+        signature = engine.signature(task.model_spec.signature_name)
+        yield signature, example_inputs(signature, examples)
 
 
 def _array(alias: str, proto: Any) -> Array:

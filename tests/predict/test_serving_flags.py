@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.servers import Server, command, eventually
 
-from varhouse.predict._schema import new
+from varhouse.predict.door import new_message
 
 CONFIG = """\
 # Saved on Windows.
@@ -132,7 +132,7 @@ def test_warm_up_requests_are_replayed_and_a_failing_one_keeps_the_version_out(s
     import tensorflow as tf
 
     def add_version(number, alias):
-        log, staged = new("PredictionLog"), root / "warm" / "staged"
+        log, staged = new_message("PredictionLog"), root / "warm" / "staged"
         proto = tf.make_tensor_proto([1.0, 2.0]).SerializeToString()
         log.predict_log.request.inputs[alias].ParseFromString(proto)
         shutil.copytree(graph("scale", factor=float(number)), staged)

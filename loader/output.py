@@ -1,0 +1,39 @@
+"""Write a file that is made from a model: whole or not at all, and never over the model."""
+
+import os
+import tempfile
+from collections.abc import Generator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..tensor import AlreadyExistsError, Source
+from ._source import FileSource
+
+
+def check_not_input(source: Source, path: Path) -> None:
+    """Raise AlreadyExistsError if `source` reads the file at `path`."""
+    if isinstance(source, FileSource) and source.reads(path):
+        raise AlreadyExistsError(f"{path} is the model being read; write to another path")
+
+
+@contextmanager
+def staging(path: Path) -> Generator[Path]:
+    """A stand-in for `path` in a hidden folder beside it, whose contents move out at the end."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".varhouse-", dir=path.parent) as name:
+        folder = Path(name)
+        yield folder / path.name
+        for written in folder.rglob("*"):
+            _sync(written)
+        for written in sorted(folder.iterdir()):  # A checkpoint's .data goes before its .index.
+            written.replace(path.parent / written.name)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
