@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..tensor import Attachment, DataLossError, Signature, Source, VariableInfo
+from ..tensor import Attachment, DataLossError, Signature, VariableInfo
 from ..tensor.buffers import aligned_empty, read_only
 from ..tensor.dtypes import Array
 from ..tensor.selection import WHOLE, Selection
 from ..tensor.source import piece_length
 from ..tensor.variables import Role, Variables
 from ._stored import Cursor, Stored
+from .described import DescribedSource
 from .files import Files
 
 
@@ -58,7 +59,9 @@ def settle_names(infos: Sequence[VariableInfo], *fallbacks: Callable[[str], str]
         infos = unsettled
 
 
-class FileSource(Source):
+class FileSource(DescribedSource):
+    """An open model. It owns its `files`, and threads may share it."""
+
     def __init__(self, files: Files, contents: Contents) -> None:
         self.format, self.tags = contents.format, contents.tags
         self._files = files

@@ -21,6 +21,8 @@ from ..tensor import (
 from ..tensor.buffers import read_only
 from ..tensor.cast import cast
 from ..tensor.dtypes import Array
+from ..tensor.graph import GraphState
+from ..tensor.identity import Structure
 from ..tensor.selection import WHOLE, Selection
 from ..tensor.source import about
 from ..tensor.variables import Variables
@@ -72,7 +74,8 @@ class Snapshot(Source):
         def loads() -> Iterator[TensorFuture]:
             room = math.inf if self._source.keeps_values else self._registry.budget
             for info in self.variables.values():
-                if (size := info.nbytes + ENTRY_BYTES) <= room:
+                size = info.nbytes + ENTRY_BYTES
+                if size <= room:
                     room -= size
                     yield self._load(info.name, None, None, background=True)[1]
 
@@ -105,7 +108,8 @@ class Snapshot(Source):
         key = VariableKey(info.name, self.changed_at(info.name), wanted, sharding)
         future = TensorFuture(TensorSpec(wanted, info.shape))
         plain = sharding is None and wanted is info.dtype
-        if plain and (value := self._source.peek(info.name)) is not None:
+        value = self._source.peek(info.name) if plain else None
+        if value is not None:
             future.set_result(value)
         else:
             self._registry.load(
@@ -128,7 +132,8 @@ class Snapshot(Source):
 
     def _read(self, info: VariableInfo, selection: Selection) -> Array:
         key = VariableKey(info.name, self.changed_at(info.name), info.dtype)
-        if (restored := self._registry.cached((self._scope, key))) is not None:
+        restored = self._registry.cached((self._scope, key))
+        if restored is not None:
             return read_only(selection.take(restored))
         return self._source._read(info, selection)
 
@@ -143,6 +148,14 @@ class Snapshot(Source):
     @property
     def attachments(self) -> Mapping[str, Attachment]:
         return self._source.attachments
+
+    @property
+    def structure(self) -> Structure:
+        return self._source.structure
+
+    @property
+    def graph(self) -> GraphState | None:
+        return self._source.graph
 
     def peek(self, name: str, selection: Selection = WHOLE) -> Array | None:
         return self._source.peek(name, selection)

@@ -26,6 +26,7 @@ from ._heat_map import HeatMap, heat_map
 from ._statistics import Histogram, Statistics, statistics
 from .buffers import from_buffer
 from .dtypes import DType
+from .notices import VarhouseWarning
 from .operations import Operation
 from .source import Attachment, Source
 from .spec import Signature, TensorSpec
@@ -62,6 +63,7 @@ __all__ = [
     "UnavailableError",
     "UnimplementedError",
     "VarhouseError",
+    "VarhouseWarning",
     "VariableInfo",
     "check",
     "diff",

@@ -5,15 +5,18 @@ from dataclasses import asdict
 from typing import Any
 
 from .dtypes import DType
+from .identity import Identity
 from .spec import Signature, TensorSpec
 from .variables import Quantization, VariableInfo
 
 Json = dict[str, Any]
 
+_UNKNOWN = vars(Identity())
+
 
 def info_to_json(info: VariableInfo) -> Json:
-    """Everything but the name."""
-    return {
+    """Everything but the name. The last three fields are left out unless they are set."""
+    fields: Json = {
         "keys": info.keys,
         "dtype": info.dtype.name,
         "shape": info.shape,
@@ -23,20 +26,60 @@ def info_to_json(info: VariableInfo) -> Json:
         "read_only": info.read_only,
         "quantization": info.quantization and asdict(info.quantization),
     }
+    if info.created:
+        fields["created"] = True
+    if info.unread:
+        fields["unread"] = True
+    if info.identity:
+        fields["identity"] = identity_to_json(info.identity)
+    return fields
 
 
 def info_from_json(name: str, fields: Json) -> VariableInfo:
-    declared, q = fields["declared_shape"], fields["quantization"]
-    return VariableInfo(
+    declared = fields["declared_shape"]
+    info = VariableInfo(
         name,
-        tuple(fields["keys"]),
-        DType.of(fields["dtype"]),
-        tuple(fields["shape"]),
-        None if declared is None else tuple(declared),
-        fields["role"],
-        fields["in_graph"],
-        fields["read_only"],
-        q and Quantization(tuple(q["scale"]), tuple(q["zero_point"]), q["axis"]),
+        keys=tuple(fields["keys"]),
+        dtype=DType.of(fields["dtype"]),
+        shape=tuple(fields["shape"]),
+        declared_shape=None if declared is None else tuple(declared),
+        role=fields["role"],
+        in_graph=fields["in_graph"],
+        read_only=fields["read_only"],
+        created=fields.get("created", False),
+        unread=fields.get("unread", False),
+    )
+    if quantization := fields["quantization"]:
+        scale, zero_point = tuple(quantization["scale"]), tuple(quantization["zero_point"])
+        info.quantization = Quantization(scale, zero_point, quantization["axis"])
+    if identity := fields.get("identity"):
+        info.identity = identity_from_json(identity)
+    return info
+
+
+def identity_to_json(identity: Identity) -> Json:
+    """The facts that are known."""
+    return {fact: value for fact, value in vars(identity).items() if value != _UNKNOWN[fact]}
+
+
+def identity_from_json(fields: Json) -> Identity:
+    """Raises TypeError or ValueError for facts of the wrong type, and ignores unknown ones."""
+    layer, index = fields.get("layer"), fields.get("index")
+    return Identity(
+        layer=None if layer is None else str(layer),
+        paths=tuple(map(str, fields.get("paths", ()))),
+        automatic=tuple(map(str, fields.get("automatic", ()))),
+        chosen=tuple(map(str, fields.get("chosen", ()))),
+        place=str(fields.get("place", "")),
+        order=tuple(map(int, fields.get("order", ()))),
+        order_in=str(fields.get("order_in", "")),
+        stacked=bool(fields.get("stacked")),
+        inputs=tuple(map(str, fields.get("inputs", ()))),
+        leaf=str(fields.get("leaf", "")),
+        presumed=bool(fields.get("presumed")),
+        index=None if index is None else int(index),
+        attribute=str(fields.get("attribute", "")),
+        listed_by_position=bool(fields.get("listed_by_position")),
     )
 
 

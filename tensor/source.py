@@ -13,6 +13,8 @@ from typing import Any, Self
 from ._errors import InvalidArgumentError, MismatchError
 from .buffers import Buffer, digest
 from .dtypes import Array, DType
+from .graph import GraphState
+from .identity import Structure
 from .selection import WHOLE, Selection, SliceLike
 from .spec import Signature
 from .variables import VariableInfo, Variables
@@ -73,6 +75,17 @@ class Source(Mapping[str, Array]):
     @property
     def attachments(self) -> Mapping[str, Attachment]:
         return MappingProxyType({})
+
+    @property
+    def structure(self) -> Structure:
+        """What tells the variables apart, for pairing. Asking may read the attachments."""
+        infos = self.variables.values()
+        return Structure({info.name: info.identity for info in infos if info.identity})
+
+    @property
+    def graph(self) -> GraphState | None:
+        """The state that a SavedModel keeps in its graph. None if there is no graph."""
+        return None
 
     @abstractmethod
     def _read(self, info: VariableInfo, selection: Selection) -> Array:

@@ -2,19 +2,23 @@
 
 import difflib
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import pairwise
 from typing import Any, Literal
 
 from ._errors import InvalidArgumentError, NotFoundError
 from .dtypes import DType
+from .identity import Identity
 from .spec import PartialShape, Shape, TensorSpec
 
 Role = Literal["weight", "optimizer", "other"]
 
-_NAMES_COMPARED = 2000  # difflib needs about 20 microseconds a name.
+_NAMES_COMPARED = 8  # difflib needs up to half a millisecond for a long name.
+_NEIGHBOURS = 32
+_COMPARED_LENGTH = 120
 _MAX_NAME_BYTES = 2000  # PostgreSQL cannot index much longer ones.
 
 
@@ -43,6 +47,8 @@ class VariableInfo:
     `keys` are what its file stores it under. `declared_shape` is what a new value must fit.
     `in_graph` says that a graph restores it, so it can be neither destroyed nor declared anew.
     `read_only` marks a stored entry that is no variable, such as a lookup table's keys.
+    `created` marks one that a commit added, `unread` a stored weight that no signature reads.
+    `identity` has what a file told for pairing, where no attachment keeps that.
     """
 
     name: str
@@ -54,6 +60,9 @@ class VariableInfo:
     in_graph: bool = False
     read_only: bool = False
     quantization: Quantization | None = None
+    created: bool = False
+    unread: bool = False
+    identity: Identity | None = None
 
     @property
     def spec(self) -> TensorSpec:
@@ -79,11 +88,22 @@ class Variables(Mapping[str, VariableInfo]):
     def _by_any(self) -> dict[str, VariableInfo]:
         return self._by_name | {key: info for info in self._by_name.values() for key in info.keys}
 
+    @cached_property
+    def _speller(self) -> "_Speller":
+        return _Speller(self._by_name)
+
     def __getitem__(self, name: str) -> VariableInfo:
-        if found := self._by_any.get(name):
-            return found
-        hint = suggest(name, self._by_name) or f"list the {len(self)} there are with `varhouse ls`"
-        raise NotFoundError(f"no variable named {name!r}; {hint}", [{"name": name}])
+        found = self._by_any.get(name)
+        if found is None:
+            raise self.not_found(name)
+        return found
+
+    def not_found(self, name: str, *, suggesting: bool = True) -> NotFoundError:
+        """The error for a name that is not here. A suggestion costs about a millisecond."""
+        hint = self._speller.suggest(name) if suggesting else None
+        if hint is None:
+            hint = f"list the {len(self)} there are with `varhouse ls`"
+        return NotFoundError(f"no variable named {name!r}; {hint}", [{"name": name}])
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._by_any.get(name, default)  # Without the cost of a suggestion.
@@ -113,8 +133,38 @@ class Variables(Mapping[str, VariableInfo]):
 
 def suggest(name: str, names: Iterable[str]) -> str | None:
     """The question that offers the nearest of `names`, if any is near."""
-    wanted = name.removesuffix(":0")[:200]
-    likely = sorted(names, key=lambda n: (n[:4] != wanted[:4], n[-4:] != wanted[-4:]))
-    nearest = difflib.get_close_matches(wanted, likely[:_NAMES_COMPARED])
-    nearest = nearest or list(islice((n for n in likely if wanted in n), 3))
-    return f"did you mean {' or '.join(map(repr, nearest))}?" if nearest else None
+    return _Speller(names).suggest(name)
+
+
+class _Speller:
+    """Suggests near names at a cost that does not grow with their number. It never changes.
+
+    A slip leaves a name's start or its end intact, so the right name is among the neighbours in
+    one of two sorted lists: of the names, and of the names spelt backwards.
+    """
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._forwards = sorted(names)
+        self._backwards = sorted(name[::-1] for name in self._forwards)
+
+    def suggest(self, name: str) -> str | None:
+        wanted = name.removesuffix(":0")[:_MAX_NAME_BYTES]
+        neighbours = set(_around(wanted, self._forwards))
+        neighbours.update(other[::-1] for other in _around(wanted[::-1], self._backwards))
+        wanted = wanted[-_COMPARED_LENGTH:]
+        pairs = _letter_pairs(wanted)
+        likely = sorted(neighbours, key=lambda other: (len(pairs ^ _letter_pairs(other)), other))
+        ends = {other[-_COMPARED_LENGTH:]: other for other in reversed(likely[:_NAMES_COMPARED])}
+        nearest = [ends[end] for end in difflib.get_close_matches(wanted, ends)]
+        if not nearest:
+            nearest = [other for other in likely if wanted in other][:3]
+        return f"did you mean {' or '.join(map(repr, nearest))}?" if nearest else None
+
+
+def _around(name: str, names: list[str]) -> list[str]:
+    at = bisect_left(names, name)
+    return names[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS]
+
+
+def _letter_pairs(name: str) -> set[tuple[str, str]]:
+    return set(pairwise(name[-_COMPARED_LENGTH:]))

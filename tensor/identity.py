@@ -1,0 +1,68 @@
+"""What a file says about which variable is which, in terms that belong to no format.
+
+A reader states these facts, and `pairing` draws the conclusions. Every field has a default that
+means "the file does not say".
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+ATTRIBUTE_MARK = "."
+"""Starts a step of a path that is the attribute holding a layer, whose name is not known."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The facts about one variable. Weights of one layer agree in all but the last five."""
+
+    layer: str | None = None
+    """Any text that the weights of one layer share. None where a model has no layers."""
+
+    paths: tuple[str, ...] = ()
+    """The names of the layers down to this one, joined by `/`. A shared layer has several."""
+
+    automatic: tuple[str, ...] = ()
+    """The names in `paths` that a framework made up, and numbers anew in each process."""
+
+    chosen: tuple[str, ...] = ()
+    """The names in `paths` that end in a number, but are known to be the author's."""
+
+    place: str = ""
+    """The layer's position in the model, spelt the same in every format that tells it."""
+
+    order: tuple[int, ...] = ()
+    """Sorts the layers that have the same `order_in` as their model lists them."""
+
+    order_in: str = ""
+
+    stacked: bool = False
+    """The layer is one of a plain stack, so its order alone decides what it computes."""
+
+    inputs: tuple[str, ...] = ()
+    """The model's inputs that flow into the layer."""
+
+    leaf: str = ""
+    """The weight's name within its layer."""
+
+    presumed: bool = False
+    """`leaf` comes from the name of the layer's class, which a custom class could share."""
+
+    index: int | None = None
+    """Sorts a layer's weights as the layer lists them."""
+
+    attribute: str = ""
+    """The attributes that lead to the variable, if none of them is a position."""
+
+    listed_by_position: bool = False
+    """The variable's name in this Source only spells where it is stored."""
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The `identities` of a Source's variables, by name. One with none has only a name and keys.
+
+    `omits_state` says that the format leaves out some state of optimizers, metrics and seeds.
+    """
+
+    identities: Mapping[str, Identity] = field(default_factory=dict[str, Identity])
+    omits_state: bool = False
