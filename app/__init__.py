@@ -1,7 +1,6 @@
-"""The HTTP service."""
+"""The server: `service` has what requests mean, `http` carries them, and `watch` imports models."""
 
-from ._app import create_app
-from ._serve import serve
+from ._serve import create_app, serve
 from ._settings import Settings
 
 __all__ = ["Settings", "create_app", "serve"]

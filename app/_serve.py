@@ -1,4 +1,4 @@
-"""Run the service on uvicorn."""
+"""Run the service: on uvicorn, or as an app for another server."""
 
 import logging
 import os
@@ -11,22 +11,32 @@ from contextlib import suppress
 from functools import partial
 
 import uvicorn
-from starlette.types import ASGIApp
+from fastapi import FastAPI
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.supervisors import Multiprocess
 
 from .. import loader
 from ..tensor import InvalidArgumentError, UnavailableError
 from . import _logs
-from ._access import Access
-from ._app import create_app
 from ._heap import share_arenas
-from ._metrics import SHARED_FOLDER
-from ._service import open_store
-from ._serving_config import predict_options, served_models
+from ._predict_options import predict_options
 from ._settings import Settings
+from .http.application import http_app
+from .service.access import Access, Caller
+from .service.core import open_backend
+from .service.metrics import SHARED_FOLDER
+from .service.owner import Owner
+from .watch.config import served_models
 
 _log = logging.getLogger("varhouse")
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """The ASGI application. It opens the store when it starts, and closes it when it stops.
+
+    Mounted in another app, it opens the store at its first request, and closes it at exit.
+    """
+    return http_app(Owner(settings))
 
 
 def serve(settings: Settings, notes: Sequence[str] = ()) -> None:
@@ -40,41 +50,52 @@ def serve(settings: Settings, notes: Sequence[str] = ()) -> None:
     for model in served_models(settings, warnings.append):
         if not model.is_base:
             loader.open(model.path, mmap=False).close()
-    anonymous = Access(settings).anonymous
+    anonymous = Access(settings).identify(Caller(authorization=None, is_local=True)).role
     _check_certificate(settings)
     with _listen(settings) as listener:
-        open_store(settings, gc_interval=None).close()
-        config = uvicorn.Config(
-            partial(_worker_app, settings),
-            factory=True,
-            lifespan="on",
-            http=_Http,
-            ws="none",
-            workers=settings.workers,
-            log_config=_logs.configuration(settings.log_format),
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=round(settings.idle_seconds) or 1,
-            timeout_graceful_shutdown=settings.stop_seconds,
-            ssl_certfile=settings.tls_cert and str(settings.tls_cert),
-            ssl_keyfile=settings.tls_key and str(settings.tls_key),
-        )
+        open_backend(settings, gc_interval=None).close()
+        config = _uvicorn_config(settings)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http{'s' if settings.tls_cert else ''}://{host}:{listener.getsockname()[1]}"
         for warning in warnings:
             _log.warning("%s", warning)
         _log.info("listening on %s; the role without a token is %s", url, anonymous)
         if settings.workers > 1:
-            with tempfile.TemporaryDirectory(prefix="varhouse-metrics-") as folder:
-                os.environ[SHARED_FOLDER] = folder
-                return Multiprocess(config, sockets=[listener]).run()
-        # uvicorn raises the signal again once it has stopped, and that is no failure.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        server = uvicorn.Server(config)
-        with suppress(KeyboardInterrupt):
-            server.run([listener])
-        return None
+            _run_workers(config, listener)
+        else:
+            _run_here(config, listener)
+
+
+def _uvicorn_config(settings: Settings) -> uvicorn.Config:
+    return uvicorn.Config(
+        partial(_worker_app, settings),
+        factory=True,
+        lifespan="on",
+        http=_Http,
+        ws="none",
+        workers=settings.workers,
+        log_config=_logs.configuration(settings.log_format),
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=max(round(settings.idle_seconds), 1),
+        timeout_graceful_shutdown=settings.stop_seconds,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+
+
+def _run_workers(config: uvicorn.Config, listener: socket.socket) -> None:
+    with tempfile.TemporaryDirectory(prefix="varhouse-metrics-") as folder:
+        os.environ[SHARED_FOLDER] = folder
+        Multiprocess(config, sockets=[listener]).run()
+
+
+def _run_here(config: uvicorn.Config, listener: socket.socket) -> None:
+    # uvicorn raises the signal again once it has stopped, and that is no failure.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])
 
 
 class _Http(HttpToolsProtocol):
@@ -85,9 +106,10 @@ class _Http(HttpToolsProtocol):
             self.loop.call_later(2, self.transport.abort)
 
 
-def _worker_app(settings: Settings) -> ASGIApp:
+def _worker_app(settings: Settings) -> FastAPI:
+    """Each worker has one service, whose owner its transports share."""
     share_arenas()  # Not in `create_app`, whose process may be someone else's.
-    return create_app(settings)
+    return http_app(Owner(settings))
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -105,7 +127,7 @@ def _listen(settings: Settings) -> socket.socket:
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         patience = round(settings.idle_seconds * 1000)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, patience // 1000 or 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, max(patience // 1000, 1))
     return listener
 
 

@@ -43,7 +43,7 @@ class Settings(PredictSettings):
 
     anonymous: Role | Literal["none"] | None = Field(
         None,
-        description="the role that needs no token; by default admin on loopback with no token "
+        description="the role that needs no token; by default admin over loopback with no token "
         "set, else predict",
     )
     predict_token: SecretStr | None = None

@@ -5,7 +5,8 @@ from functools import cached_property, partial
 from typing import Any
 from urllib.parse import quote
 
-from ..tensor import Attachment, Signature, Source, VariableInfo, from_buffer
+from ..loader.described import DescribedSource
+from ..tensor import Attachment, Signature, VariableInfo, from_buffer
 from ..tensor.buffers import Buffer
 from ..tensor.dtypes import Array
 from ..tensor.records import info_from_json, signatures_from_json
@@ -38,7 +39,7 @@ def read_parts(
     return [item["value"] for item in answer["variables"]]
 
 
-class RemoteRevision(Source):
+class RemoteRevision(DescribedSource):
     def __init__(self, transport: Transport, model_path: str, listing: dict[str, Any]) -> None:
         self._transport, self._listing = transport, listing
         self.format, self.tags = listing["format"], tuple(listing["tags"])

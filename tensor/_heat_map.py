@@ -9,9 +9,8 @@ import numpy as np
 from ._errors import InvalidArgumentError
 from ._statistics import as_reals
 from .dtypes import Array
+from .limits import MAX_CELLS_PER_SIDE
 from .source import Source
-
-MAX_CELLS_PER_SIDE = 512
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,6 +34,11 @@ class Body:
 
     parts: list[Buffer | Array]
 
+    @staticmethod
+    def of(start: bytes, array: Array) -> "Body":
+        """`start`, and then the array's raw bytes."""
+        return Body([start, _payload(array)] if start else [_payload(array)])
+
     @property
     def size(self) -> int:
         return sum(
@@ -47,9 +52,9 @@ class Body:
 
 def _chunks(part: Buffer | Array) -> Iterator[Buffer]:
     if isinstance(part, np.ndarray) and part.nbytes > CHUNK and not part.flags.c_contiguous:
-        step = CHUNK * len(part) // part.nbytes
-        for start in range(0, len(part), step or 1):
-            yield from _chunks(part[start : start + step] if step else part[start])
+        rows = CHUNK * len(part) // part.nbytes
+        for start in range(0, len(part), max(rows, 1)):
+            yield from _chunks(part[start : start + rows] if rows else part[start])
         return
     data = to_buffer(part) if isinstance(part, np.ndarray) else memoryview(part)
     for start in range(0, len(data), CHUNK):
@@ -63,21 +68,28 @@ def _payload(array: Array) -> Buffer | Array:
 def checked_tensor(data: Buffer, dtype: DType, shape: Shape) -> Array:
     """Like `from_buffer`, but also refuses bytes that no value of a narrow type has."""
     array = from_buffer(data, dtype, shape)
-    bits = (
-        re.match(r"bool|(?:u?int|float)([24])(?!\d)", dtype.name) if dtype.itemsize == 1 else None
-    )
-    if bits and array.view(np.uint8).max(initial=0) >> int(bits[1] or 1):
+    bits = _narrow_bits(dtype)
+    if bits is not None and array.view(np.uint8).max(initial=0) >> bits:
         raise InvalidArgumentError(
-            f"expected each {dtype} in the low {bits[1] or 1} bit(s) of its own byte, "
+            f"expected each {dtype} in the low {bits} bit(s) of its own byte, "
             "found higher bits set; do not pack or sign-extend them"
         )
     return array
 
 
-def encode_raw(array: Array, dtype: DType) -> tuple[Body, dict[str, str]]:
-    shape = ",".join(map(str, array.shape))
-    headers = {"content-type": RAW, "varhouse-dtype": dtype.name, "varhouse-shape": shape}
-    return Body([_payload(array)]), headers
+def _narrow_bits(dtype: DType) -> int | None:
+    """How many bits of its byte a value takes, if that is not all."""
+    if dtype.itemsize != 1:
+        return None
+    if dtype.kind == "bool":
+        return 1
+    match = re.match(r"(?:u?int|float)([24])(?!\d)", dtype.name)
+    return int(match[1]) if match else None
+
+
+def raw_headers(dtype: DType, shape: Shape) -> dict[str, str]:
+    text = ",".join(map(str, shape))
+    return {"content-type": RAW, "varhouse-dtype": dtype.name, "varhouse-shape": text}
 
 
 def raw_spec(headers: Mapping[str, str]) -> tuple[DType, Shape]:
@@ -90,13 +102,14 @@ def raw_spec(headers: Mapping[str, str]) -> tuple[DType, Shape]:
     return DType.of(dtype), tuple(map(int, re.findall(r"\d+", shape)))
 
 
-def encode_npy(array: Array, dtype: DType) -> tuple[Body, dict[str, str]]:
+def npy_header(dtype: DType, shape: Shape) -> bytes:
+    """What an npy file has before the values."""
     if dtype.is_extended or dtype.kind == "string":
         raise InvalidArgumentError(f"npy would garble {dtype}; use format=raw or format=json")
     header = io.BytesIO()
-    fields = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    fields = {"descr": dtype.numpy.str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(header, fields)  # pyright: ignore[reportUnknownMemberType]
-    return Body([header.getvalue(), array]), {"content-type": NPY}
+    return header.getvalue()
 
 
 def decode_npy(data: Buffer) -> Array:
@@ -126,9 +139,10 @@ def encode_framed(content: Any) -> tuple[Body, dict[str, str]]:
     def stand_in(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             array = cast(Array, value)
-            payloads.append(_payload(array))
+            payload = _payload(array)
+            payloads.append(payload)
             spec = {"dtype": DType.of(array.dtype).name, "shape": array.shape}
-            return spec | {"binary_data_size": Body(payloads[-1:]).size}
+            return spec | {"binary_data_size": Body([payload]).size}
         return plain_json(value)
 
     return frame(json.dumps(content, default=stand_in, separators=(",", ":")).encode(), payloads)

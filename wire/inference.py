@@ -71,15 +71,25 @@ class Infer(_Message):
 
     def wanted(self, names: Sequence[str]) -> dict[str, bool]:
         """The outputs to send, out of `names`, and whether each goes as bytes."""
-        binary = bool(self.parameters and self.parameters.binary_data_output)
+        binary = self.parameters is not None and self.parameters.binary_data_output
+        if not self.outputs:
+            return dict.fromkeys(names, binary)
         found: dict[str, bool] = {}
-        for output in self.outputs or ():
+        for output in self.outputs:
             if output.name not in names:
                 known = ", ".join(map(repr, names))
                 raise InvalidArgumentError(f"no output named {output.name!r}; there are: {known}")
-            asked = output.parameters and output.parameters.binary_data
+            asked = None if output.parameters is None else output.parameters.binary_data
             found[output.name] = binary if asked is None else asked
-        return found or dict.fromkeys(names, binary)
+        return found
+
+
+class _OutputParameters(_TensorParameters):
+    model_config = ConfigDict(extra="ignore")  # A later server may add some.
+
+
+class Output(Tensor):
+    parameters: _OutputParameters | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
 class Inference(Answer):
@@ -88,8 +98,8 @@ class Inference(Answer):
     model_name: str
     model_version: str
     id: str | None = None
-    parameters: dict[str, int] = Field(description="Has `revision`.")
-    outputs: list[Tensor]
+    parameters: dict[str, Any] = Field(description="Has `revision`.")
+    outputs: list[Output]
 
 
 class MetadataQuery(WaitQuery):
@@ -100,7 +110,7 @@ def decode_tensors(tensors: Sequence[Tensor], rest: memoryview) -> dict[str, Any
     """Arrays by name, or JSON values where no datatype is given. `rest` follows the JSON."""
     values: dict[str, Any] = {}
     for tensor in tensors:
-        size = tensor.parameters and tensor.parameters.binary_data_size
+        size = None if tensor.parameters is None else tensor.parameters.binary_data_size
         with about(tensor.name):
             if tensor.name in values:
                 raise InvalidArgumentError("it is given twice; keep one")
@@ -121,12 +131,14 @@ def decode_tensors(tensors: Sequence[Tensor], rest: memoryview) -> dict[str, Any
 def _decode(tensor: Tensor, data: memoryview | None) -> Any:
     if data is None and tensor.datatype is None and tensor.shape is None:
         return tensor.data
-    if tensor.shape is None or not (dtype := _DTYPES.get(tensor.datatype or "")):
+    dtype = _DTYPES.get(tensor.datatype or "")
+    if tensor.shape is None or dtype is None:
         raise InvalidArgumentError(
             f"expected a shape and a datatype such as FP32, INT64 or BYTES, found {tensor.shape} "
             f"and {tensor.datatype!r}"
         )
-    check_shape(shape := tuple(tensor.shape))
+    shape = tuple(tensor.shape)
+    check_shape(shape)
     if data is not None:
         return checked_tensor(data, dtype, shape)
     value = to_array(tensor.data, dtype)
@@ -174,7 +186,8 @@ def _encode(
     tensor = {"name": name, "datatype": datatype(DType.of(value.dtype)), "shape": value.shape}
     if not as_bytes:
         return tensor | {"data": tensor_to_json(value.reshape(-1), quote_non_finite=False)}
-    as_bytes(payload := to_buffer(value) if value.dtype.hasobject else value)
+    payload = to_buffer(value) if value.dtype.hasobject else value
+    as_bytes(payload)
     return tensor | {"parameters": {"binary_data_size": payload.nbytes}}
 
 

@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -30,8 +31,7 @@ def loads(
     def build(pairs: list[tuple[str, Any]]) -> Any:
         fields = dict(pairs)
         if len(fields) < len(pairs):
-            seen: set[str] = set()
-            twice = next(key for key, _ in pairs if key in seen or seen.add(key))
+            twice, _ = Counter(key for key, _ in pairs).most_common(1)[0]
             raise InvalidArgumentError(f"the JSON has the key {twice!r} twice; keep one of them")
         return hook(fields) if hook else fields
 
@@ -51,7 +51,8 @@ def loads(
 
 
 def _float(text: str) -> float:
-    if math.isinf(number := float(text)):
+    number = float(text)
+    if math.isinf(number):
         raise InvalidArgumentError(f'{text[:40]} is out of range for any float; write "Infinity"')
     return number
 

@@ -182,6 +182,9 @@ class Variable(Answer):
     in_graph: bool
     read_only: bool
     quantization: dict[str, Any] | None
+    created: bool = Field(False, description="A commit added it. Sent only if true.")
+    unread: bool = Field(False, description="No signature reads it. Sent only if true.")
+    identity: dict[str, Any] | None = Field(None, description="Facts for pairing, if any.")
     changed_at: int
     digest: str | None = None
 

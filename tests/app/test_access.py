@@ -5,7 +5,7 @@ import trustme
 from support.servers import RECOMMENDER, Server, command
 
 from varhouse.app import Settings, create_app
-from varhouse.app._access import Access
+from varhouse.app.service.access import Access, Caller
 from varhouse.client import Client
 from varhouse.tensor import PermissionDeniedError, UnauthenticatedError, UnavailableError
 
@@ -97,12 +97,13 @@ def test_other_sites_cannot_drive_the_server(server, headers, status):
     ],
 )
 def test_only_a_loopback_server_without_tokens_is_open_by_default(settings, role):
-    assert Access(Settings(**settings)).anonymous == role
+    assert Access(Settings(**settings)).identify(Caller(None, is_local=True)).role == role
 
 
 def test_a_refusal_says_how_to_set_a_token():
+    access = Access(Settings(host="0.0.0.0"))
     with pytest.raises(UnauthenticatedError, match="VARHOUSE_WRITE_TOKEN"):
-        Access(Settings(host="0.0.0.0")).require("write", None)
+        access.require("write", access.identify(Caller(None, is_local=True)))
 
 
 def test_tls(tmp_path):

@@ -15,7 +15,7 @@ from support.image import UID, Image, context, instructions
 from support.servers import RECOMMENDER, eventually
 
 from varhouse.app import Settings
-from varhouse.app._access import Access
+from varhouse.app.service.access import Access, Caller
 from varhouse.client import Client
 from varhouse.tensor import UnauthenticatedError, UnimplementedError
 
@@ -78,9 +78,7 @@ def test_on_its_own_address_it_allows_only_predictions_without_a_token(built, mo
 
     assert (settings.host, str(settings.port)) == ("0.0.0.0", dict(built.steps)["EXPOSE"])
     assert str(settings.store) == dict(built.steps)["VOLUME"]
-    with pytest.raises(UnauthenticatedError, match="VARHOUSE_READ_TOKEN"):
-        Access(settings).require("read", None)
-    assert Access(settings).anonymous == "predict"
+    assert Access(settings).identify(Caller(None, is_local=True)).role == "predict"
 
 
 def test_variables_are_served_and_kept_in_the_volume(image):

@@ -1,0 +1,1 @@
+"""HTTP in front of the service. It decodes requests and encodes answers, and decides nothing."""

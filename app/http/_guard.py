@@ -1,0 +1,41 @@
+"""The checks that keep other sites' pages from driving a server."""
+
+import re
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ...tensor import PermissionDeniedError
+from .._settings import Settings
+from ._responses import error_response
+
+_PORT = re.compile(r":\d*$")
+# A name that only DNS could point at us is what rebinding needs. These are not such names.
+_LOCAL_HOST = re.compile(r"([a-z0-9-]+\.)*localhost|\d+\.\d+\.\d+\.\d+|\[[0-9a-f:.]+\]")
+
+
+class BrowserGuard:
+    """Middleware that refuses a foreign Origin, and names that DNS rebinding would use."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._allowed = {_PORT.sub("", host.lower()) for host in settings.allowed_hosts}
+        has_known_names = settings.on_loopback or bool(self._allowed)
+        self._checks_host = has_known_names and "*" not in self._allowed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(dict(scope["headers"])) if scope["type"] == "http" else None
+        app = self._app if refusal is None else error_response(PermissionDeniedError(refusal))
+        await app(scope, receive, send)
+
+    def _refusal(self, headers: dict[bytes, bytes]) -> str | None:
+        host = headers.get(b"host", b"localhost").decode("latin-1").lower()
+        name = _PORT.sub("", host)
+        if self._checks_host and name not in self._allowed and not _LOCAL_HOST.fullmatch(name):
+            return f"the server does not answer to the name {name!r}; add it to --allowed-hosts"
+        if b"origin" in headers:
+            origin = headers[b"origin"].decode("latin-1").lower()
+            sender = origin.partition("://")[2]
+            # Behind a proxy that rewrites Host, our own page's origin is an allowed host.
+            if sender != host and _PORT.sub("", sender) not in self._allowed - {"*", name}:
+                return f"pages from {origin!r} may not call this server; call it from a program"
+        return None

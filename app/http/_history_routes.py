@@ -1,0 +1,78 @@
+"""Routes that list a version's revisions, and feed its changes to followers."""
+
+from typing import Any
+
+from starlette.responses import Response
+
+from ...runtime import Change, Changes
+from ...tensor.records import info_to_json
+from ...wire import schemas
+from ...wire.binary import RAW, Body, encode_framed, encode_json
+from ..service import history
+from ..service.limits import Limits
+from ._openapi import binary
+from ._records import record
+from ._request import Request
+from ._responses import body_response, json_response
+from ._routing import Routes
+from ._tensors import answer_format, checked_json_size
+
+routes = Routes()
+
+
+@routes.add(
+    "GET",
+    "M/changes",
+    history.changes,
+    query=schemas.ChangesQuery,
+    answer=schemas.ChangeList,
+    openapi={"responses": {"200": binary(RAW)}},
+)
+async def changes(request: Request) -> Response:
+    """What changed after a revision, waiting up to `timeout` for anything to.
+
+    If `reset` is set, no changes lead from that revision to this one: read everything anew.
+    """
+    query = request.query(schemas.ChangesQuery)
+    encode = _as_json if answer_format(request, query.format) == "json" else _as_frame
+    return body_response(*await history.changes(request.call, query.since, query.store, encode))
+
+
+def _as_frame(found: Changes, _: Limits) -> tuple[Body, dict[str, str]]:
+    return encode_framed(_content(found))
+
+
+def _as_json(found: Changes, limits: Limits) -> tuple[Body, dict[str, str]]:
+    arrays = (change.delta.values if change.delta else change.value for change in found.changes)
+    checked_json_size(limits, (array.shape for array in arrays if array is not None))
+    return encode_json(_content(found))
+
+
+def _content(found: Changes) -> dict[str, Any]:
+    return vars(found) | {"changes": [_change(change) for change in found.changes]}
+
+
+def _change(change: Change) -> dict[str, Any]:
+    info = None if change.info is None else info_to_json(change.info)
+    fields = {"name": change.name, "revision": change.revision, "variable": info}
+    if change.delta is not None:
+        delta = change.delta
+        return fields | {"kind": "delta", "indices": delta.indices, "values": delta.values}
+    if info is None:
+        return fields | {"kind": "removed"}
+    return fields | {"kind": "value", "value": change.value}
+
+
+@routes.add(
+    "GET",
+    "M/revisions",
+    history.revisions,
+    query=schemas.RevisionsQuery,
+    answer=schemas.RevisionList,
+)
+async def revisions(request: Request) -> Response:
+    """List the revisions that are kept, newest first."""
+    query = request.query(schemas.RevisionsQuery)
+    found = await history.revisions(request.call, before=query.before, limit=query.limit)
+    listed = [record(request, revision) for revision in found]
+    return json_response(request.answered_at() | {"revisions": listed})

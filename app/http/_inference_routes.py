@@ -1,0 +1,122 @@
+"""The Open Inference Protocol, version 2, with its binary extension."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.responses import Response
+
+from ...predict.door import LoadedSignature
+from ...tensor import TensorSpec, VarhouseError
+from ...wire import inference
+from ...wire.schemas import NewestQuery
+from ..service import health, predictions
+from . import _bodies
+from ._openapi import headers
+from ._request import Request
+from ._responses import body_response, json_response
+from ._routing import Routes
+from ._tensors import hold_json
+
+routes = Routes()
+
+
+@routes.add(
+    "POST",
+    "V2/infer",
+    predictions.predict,
+    query=NewestQuery,
+    body=inference.Infer,
+    answer=inference.Inference,
+    openapi={"parameters": headers("Inference-Header-Content-Length", "Idempotency-Key")},
+)
+async def infer(request: Request) -> Response:
+    """Run a signature on JSON or binary tensors.
+
+    One that writes variables commits a revision, and needs the `write` role.
+    """
+    call = request.call
+    request.query(NewestQuery)
+    header, rest = await _bodies.frame(request)
+    body = await _bodies.parse(request, header, inference.Infer)
+    as_bytes: dict[str, bool] = {}
+
+    def decode(signature: LoadedSignature) -> Mapping[str, Any]:
+        as_bytes.update(body.wanted(list(signature.outputs)))  # A wrong name must run nothing.
+        return inference.decode_tensors(body.inputs, rest)
+
+    name = None if body.parameters is None else body.parameters.signature_name
+    outputs = await predictions.predict(call, name, decode)
+    at = request.answered_at()
+    fields = {
+        "model_name": call.address.model,
+        "model_version": str(at["version"]),
+        "parameters": {"revision": at["revision"]},
+    }
+    if body.id is not None:
+        fields["id"] = body.id
+    size = hold_json(call, (outputs[name].shape for name in as_bytes if not as_bytes[name]))
+    call.hold(sum(outputs[name].nbytes for name in as_bytes if as_bytes[name]))
+    encoded = await call.sized(size, inference.encode_answer, fields, outputs, as_bytes)
+    return body_response(*encoded)
+
+
+@routes.add("GET", "V2/ready", predictions.require_ready)
+async def model_ready(request: Request) -> Response:
+    """Whether the model can predict. If it cannot, the answer is a 400 that says why."""
+    call = request.call
+    call.timeout = 0
+    try:
+        await predictions.require_ready(call)
+    except VarhouseError as error:
+        why = {"error": str(error), "code": error.code}
+        return json_response({"name": call.address.model, "ready": False} | why, 400)
+    return json_response({"name": call.address.model, "ready": True})
+
+
+@routes.add("GET", "V2", predictions.describe, query=inference.MetadataQuery)
+async def model_metadata(request: Request) -> Response:
+    """Describe one signature's inputs and outputs."""
+    query = request.query(inference.MetadataQuery)
+    signature, versions = await predictions.describe(request.call, query.signature_name)
+    return json_response(
+        {
+            "name": request.call.address.model,
+            "versions": [str(version) for version in versions],
+            "platform": "tensorflow_savedmodel",
+            "inputs": _described(signature.inputs),
+            "outputs": _described(signature.outputs),
+        }
+    )
+
+
+def _described(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "datatype": inference.datatype(spec.dtype) if spec.dtype else "",
+            # The protocol cannot spell an unknown rank.
+            "shape": [-1] if spec.shape is None else [-1 if n is None else n for n in spec.shape],
+        }
+        for name, spec in specs.items()
+    ]
+
+
+@routes.add("GET", "/v2", health.server_version)
+async def server_metadata(request: Request) -> Response:
+    """The server's name, version and extensions."""
+    version = await health.server_version(request.call)
+    extensions = ["binary_tensor_data", "parameters"]
+    return json_response({"name": "varhouse", "version": version, "extensions": extensions})
+
+
+@routes.add("GET", "/v2/health/live", None)
+async def server_live(request: Request) -> Response:
+    """Whether the process answers."""
+    return json_response({"live": True})
+
+
+@routes.add("GET", "/v2/health/ready", None)
+async def server_ready(request: Request) -> Response:
+    """Whether the start-up imports are done and the catalog can be reached."""
+    await health.require_ready(request.call)
+    return json_response({"live": True, "ready": True})

@@ -1,0 +1,70 @@
+"""The OpenAPI document, made from what the routes declare when it is first asked for."""
+
+import inspect
+import re
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from fastapi import Path, Query, Security
+from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+
+from ...wire.schemas import Error
+from ._routing import Endpoint
+
+_NAME = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
+_PATH_TYPES = {"model": _NAME, "label": _NAME, "version": Annotated[int, Path(ge=0)]}
+_BEARER = Security(HTTPBearer(auto_error=False))
+
+
+def binary(*media_types: str) -> dict[str, Any]:
+    """The `content` of a body or an answer that may be bytes."""
+    schema = {"schema": {"type": "string", "format": "binary"}}
+    return {"content": dict.fromkeys(media_types, schema)}
+
+
+def headers(*names: str) -> list[dict[str, Any]]:
+    return [{"name": name, "in": "header", "schema": {"type": "string"}} for name in names]
+
+
+def document(endpoints: Iterable[Endpoint]) -> dict[str, Any]:
+    return get_openapi(
+        title="varhouse",
+        version=version("varhouse"),
+        summary="Read, change and predict with the variables of TensorFlow models.",
+        routes=[_described(endpoint) for endpoint in endpoints],
+    )
+
+
+def _described(endpoint: Endpoint) -> APIRoute:
+    types: dict[str, Any] = {
+        name: _PATH_TYPES.get(name, str) for name in re.findall(r"{(\w+)", endpoint.path)
+    }
+    if endpoint.query:
+        types["query"] = Annotated[endpoint.query, Query()]
+    if endpoint.body:
+        types["body"] = endpoint.body
+
+    def stand_in() -> None:
+        """Never called: FastAPI reads its signature."""
+
+    kind = inspect.Parameter.KEYWORD_ONLY
+    parameters = [inspect.Parameter(name, kind, annotation=type_) for name, type_ in types.items()]
+    vars(stand_in)["__signature__"] = inspect.Signature(parameters)
+    summary, _, details = (inspect.getdoc(endpoint.handler) or "").partition("\n")
+    role = f"Needs the `{endpoint.role}` role." if endpoint.role else "Needs no token."
+    return APIRoute(
+        endpoint.path,
+        stand_in,
+        methods=[endpoint.method],
+        name=endpoint.handler.__name__,
+        summary=summary.removesuffix("."),
+        description=f"{details.strip()}\n\n{role}".strip(),
+        tags=[endpoint.handler.__module__.rpartition("._")[2].removesuffix("_routes")],
+        dependencies=[_BEARER] if endpoint.role else [],
+        response_model=endpoint.answer,
+        responses={"default": {"model": Error, "description": "An error"}},
+        openapi_extra=endpoint.openapi,
+    )

@@ -1,0 +1,167 @@
+"""Routes that read variables."""
+
+from typing import Any
+
+import numpy as np
+from starlette.responses import Response
+
+from ...tensor.dtypes import Array
+from ...tensor.records import info_to_json, signatures_to_json
+from ...tensor.source import about
+from ...wire import schemas
+from ...wire.binary import NPY, RAW, Body, encode_framed, encode_json, npy_header, raw_headers
+from ..service import reads
+from . import _bodies
+from ._openapi import binary, headers
+from ._request import Request
+from ._responses import body_response, json_response, stream_response
+from ._routing import Routes
+from ._tensors import answer_format, hold_json, listed_tags
+
+routes = Routes()
+_TAR = "application/x-tar"
+_JSON_BYTES_PER_PART = 100
+
+
+@routes.add(
+    "GET",
+    "M/variables/{variable:path}",
+    reads.select,
+    query=schemas.ReadQuery,
+    answer=schemas.TensorAt,
+    openapi={"parameters": headers("If-None-Match"), "responses": {"200": binary(NPY, RAW)}},
+)
+async def read_variable(request: Request) -> Response:
+    """Read a variable, a slice of it or some of its rows."""
+    call, query = request.call, request.query(schemas.ReadQuery)
+    wanted = reads.Wanted(request.path["variable"], query.slice, query.indices)
+    reading = await reads.select(call, [wanted])
+    (part,) = reading.parts
+    format = answer_format(request, query.format)
+    tag = reading.source.tag_of(part.info.name)
+    cached = request.headers.get("if-none-match")
+    if cached is not None and tag in listed_tags(cached):
+        response = Response(status_code=304)
+    elif format == "json":
+        size = hold_json(call, [part.shape])
+        (value,) = await reading.values()
+        content = request.answered_at() | _tensor(part, value)
+        response = body_response(*await call.sized(size, encode_json, content))
+    else:
+        response = await _binary_response(reading, format)
+    response.raw_headers += [(b"etag", f'"{tag}"'.encode()), (b"vary", b"Accept")]
+    return response
+
+
+async def _binary_response(reading: reads.Reading, format: str) -> Response:
+    (part,) = reading.parts
+    if format == "raw":
+        start, fields = b"", raw_headers(part.info.dtype, part.shape)
+    else:
+        with about(part.info.name):
+            start, fields = npy_header(part.info.dtype, part.shape), {"content-type": NPY}
+    found = await reading.value_or_pieces()
+    if isinstance(found, np.ndarray):
+        return body_response(Body.of(start, found), fields)
+    return stream_response(found, fields | {"content-length": str(len(start) + part.size)}, start)
+
+
+def _tensor(part: reads.Part, value: Array) -> dict[str, Any]:
+    info = part.info
+    return {"name": info.name, "dtype": info.dtype.name, "shape": value.shape, "value": value}
+
+
+@routes.add(
+    "POST",
+    "M:read",
+    reads.select,
+    query=schemas.ReadManyQuery,
+    body=schemas.Reads,
+    answer=schemas.Tensors,
+    openapi={"responses": {"200": binary(RAW)}},
+)
+async def read_many(request: Request) -> Response:
+    """Read several variables, slices or gathers, all from one revision."""
+    call, query = request.call, request.query(schemas.ReadManyQuery)
+    body = await _bodies.message(request, schemas.Reads)
+    reading = await reads.select(call, [_wanted(item) for item in body.variables])
+    size, encode = _JSON_BYTES_PER_PART * len(reading.parts), encode_framed
+    if answer_format(request, query.format) == "json":
+        size += hold_json(call, (part.shape for part in reading.parts))
+        encode = encode_json
+    tensors = list(map(_tensor, reading.parts, await reading.values()))
+    content = request.answered_at() | {"variables": tensors}
+    return body_response(*await call.sized(size, encode, content))
+
+
+def _wanted(item: schemas.Part | str) -> reads.Wanted:
+    if isinstance(item, str):
+        return reads.Wanted(item)
+    return reads.Wanted(item.name, item.slice, item.indices)
+
+
+@routes.add(
+    "GET", "M/variables", reads.list_variables, query=schemas.ListQuery, answer=schemas.VariableList
+)
+async def list_variables(request: Request) -> Response:
+    """List variables by name, with the version's signatures and other files."""
+    call, query = request.call, request.query(schemas.ListQuery)
+    listing = await reads.list_variables(
+        call,
+        prefix=query.prefix,
+        after=query.after or "",
+        limit=query.limit,
+        with_digests=query.digests,
+    )
+    source = listing.source
+
+    def described(name: str) -> dict[str, Any]:
+        fields = {"name": name} | info_to_json(source.variables[name])
+        fields["changed_at"] = source.changed_at(name)
+        if listing.digests is not None:
+            fields["digest"] = listing.digests[name]
+        return fields
+
+    def encode() -> Response:
+        fields = {
+            "store": listing.store,
+            "format": source.format,
+            "tags": source.tags,
+            "signatures": signatures_to_json(source.signatures),
+            "attachments": {path: file.size for path, file in source.attachments.items()},
+            "variables": [described(name) for name in listing.names],
+            "next": listing.next,
+        }
+        return json_response(request.answered_at() | fields)
+
+    return await call.sized(3 * _JSON_BYTES_PER_PART * len(listing.names), encode)
+
+
+@routes.add(
+    "GET",
+    "M/attachments/{path:path}",
+    reads.attachment,
+    query=schemas.AtQuery,
+    openapi={"responses": {"200": binary(RAW)}},
+)
+async def read_attachment(request: Request) -> Response:
+    """Download one of the version's other files, such as its graph or an asset."""
+    request.query(schemas.AtQuery)
+    size, chunks = await reads.attachment(request.call, request.path["path"])
+    return stream_response(chunks, {"content-type": RAW, "content-length": str(size)})
+
+
+@routes.add(
+    "GET",
+    "M/archive",
+    reads.archive,
+    query=schemas.AtQuery,
+    openapi={"responses": {"200": binary(_TAR)}},
+)
+async def read_archive(request: Request) -> Response:
+    """Download the version at a revision, as a tar of a model that TensorFlow can load."""
+    request.query(schemas.AtQuery)
+    source, chunks = await reads.archive(request.call)
+    name = f"{source.model}-{source.version}-{source.revision}.tar"
+    fields = {"content-type": _TAR, "content-disposition": f'attachment; filename="{name}"'}
+    return stream_response(chunks, fields)

@@ -1,0 +1,107 @@
+"""Decode a request's head into a `Call`, and its query into a schema."""
+
+import ipaddress
+import re
+from functools import lru_cache
+from typing import Any, cast
+from urllib.parse import parse_qsl
+
+from pydantic import BaseModel
+from starlette.types import Receive, Scope
+
+from ...storage.records import Address
+from ...tensor import InvalidArgumentError
+from ...wire.schemas import AtQuery, NewestQuery, Schema, WaitQuery, validate
+from ..service.access import Caller
+from ..service.call import Call
+from ..service.core import Service
+
+_VERSION = re.compile(r"[0-9]{1,63}")
+_LONGEST_REMEMBERED_QUERY = 64
+_TEST_CLIENT = "testclient"
+"""What Starlette's client for tests, which runs in this process, gives as its address."""
+
+
+class Request:
+    """One HTTP request and its `call`. It belongs to the task that answers it."""
+
+    def __init__(self, service: Service, route: str, scope: Scope, receive: Receive) -> None:
+        self.scope, self.receive = scope, receive
+        # Of a repeated header the first counts, as in Starlette, whose lookups are slower.
+        fields = reversed(scope["headers"])
+        self.headers: dict[str, str] = {
+            name.decode("latin-1"): value.decode("latin-1") for name, value in fields
+        }
+        self.path: dict[str, str] = scope["path_params"]
+        caller = Caller(self.headers.get("authorization"), _is_local(scope))
+        self.call = Call(service, route, caller, lambda: until_disconnect(receive))
+        self.call.idempotency_key = self.headers.get("idempotency-key")
+
+    def read_address(self) -> None:
+        path = self.path
+        self.call.address = _address(path["model"], path.get("version"), path.get("label"))
+
+    def query(self, schema: type[Schema]) -> Schema:
+        """The query, of which the call takes the revision and the timeout."""
+        text: bytes = self.scope["query_string"]
+        parse = _usual_query if len(text) < _LONGEST_REMEMBERED_QUERY else _query
+        query = parse(schema, text)
+        if isinstance(query, WaitQuery):
+            self.call.timeout = query.timeout
+        if isinstance(query, NewestQuery):
+            self.call.min_revision = query.min_revision
+        if isinstance(query, AtQuery):
+            self.call.revision = query.revision
+        return cast(Schema, query)
+
+    def answered_at(self) -> dict[str, Any]:
+        """The fields with which most answers start. Ask after the action has run."""
+        at = self.call.answered_at
+        assert at is not None
+        return {"version": at.version, "revision": at.revision}
+
+
+async def until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _is_local(scope: Scope) -> bool:
+    client, server = scope.get("client"), scope.get("server")
+    return bool(client) and _are_loopback(client[0], server[0] if server else "")
+
+
+@lru_cache(1024)
+def _are_loopback(client: str, server: str) -> bool:
+    """Our own end counts too, since a server may take the client's address from a header."""
+    client_ip, server_ip = _ip(client), _ip(server)
+    if server_ip is not None and not server_ip.is_loopback:
+        return False
+    return client == _TEST_CLIENT if client_ip is None else client_ip.is_loopback
+
+
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:"))
+    except ValueError:
+        return None
+
+
+@lru_cache(4096)
+def _address(model: str, version: str | None, label: str | None) -> Address:
+    if version is None:
+        return Address(model, None, label)
+    if not _VERSION.fullmatch(version):
+        raise InvalidArgumentError(f"expected a version number, found {version[:64]!r}")
+    return Address(model, int(version), label)
+
+
+def _query(schema: type[BaseModel], text: bytes) -> BaseModel:
+    pairs = parse_qsl(text.decode("latin-1"), keep_blank_values=True)
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise InvalidArgumentError("a query parameter is given twice; give each once")
+    return validate(schema, fields, "query")
+
+
+_usual_query = lru_cache(256)(_query)

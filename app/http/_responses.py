@@ -1,0 +1,71 @@
+"""Answers: JSON, errors, and bodies sent a chunk at a time."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from typing import Any
+
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from ...tensor import VarhouseError
+from ...tensor.buffers import Buffer
+from ...tensor.dtypes import Array
+from ...wire.binary import CHUNK, JSON, Body, encode_json
+from ...wire.errors import error_to_json
+from ._request import until_disconnect
+
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    return body_response(*encode_json(content), status)
+
+
+def error_response(error: VarhouseError) -> Response:
+    return Response(error_to_json(error), error.status, _ERROR_HEADERS.get(error.status), JSON)
+
+
+def body_response(body: Body, headers: Mapping[str, str], status: int = 200) -> Response:
+    size = body.size
+    if size <= CHUNK:
+        return Response(b"".join(body), status, headers)
+
+    async def chunks() -> AsyncIterator[Buffer]:
+        for chunk in body:
+            yield chunk
+
+    return _Stream(chunks(), status, {**headers, "content-length": str(size)})
+
+
+def stream_response(
+    pieces: AsyncIterable[Buffer | Array], headers: Mapping[str, str], start: bytes = b""
+) -> Response:
+    """`start`, and then pieces that take work. A failure midway cuts the connection."""
+
+    async def chunks() -> AsyncIterator[Buffer]:
+        yield start
+        async for piece in pieces:
+            for chunk in Body([piece]):
+                yield chunk
+
+    return _Stream(chunks(), 200, headers)
+
+
+class _Stream(StreamingResponse):
+    def __init__(self, chunks: AsyncIterable[Any], status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(chunks, status, headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # uvicorn drops what is sent to a client that has gone, so listen for that.
+        gone = asyncio.ensure_future(until_disconnect(receive))
+        try:
+            start = {"status": self.status_code, "headers": self.raw_headers}
+            await send({"type": "http.response.start", **start})
+            async for chunk in self.body_iterator:
+                if gone.done() or scope["method"] == "HEAD":
+                    break
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                await asyncio.sleep(0)  # A fast reader must not keep the loop to itself.
+            await send({"type": "http.response.body", "body": b""})
+        finally:
+            gone.cancel()

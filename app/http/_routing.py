@@ -1,0 +1,112 @@
+"""Declare routes, each with the action that it carries, and run them.
+
+Routes parse their own requests: FastAPI's dependency solver would double the time of a small
+read. What they declare here is what the OpenAPI document says.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from .._settings import Role
+from ..service.call import Action
+from ..service.owner import Owner
+from ._request import Request
+from ._responses import error_response
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+_ADDRESSES = {"M": "/v1/models/{model}", "V2": "/v2/models/{model}"}
+_NARROWED = ("", "/versions/{version}", "/labels/{label}")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """One route. A `role` of None makes it public, and `openapi` adds to its description."""
+
+    method: str
+    path: str
+    handler: Handler
+    role: Role | None
+    query: type[BaseModel] | None
+    body: type[BaseModel] | None
+    answer: type[BaseModel] | None
+    openapi: dict[str, Any] | None
+
+
+class Routes:
+    """The routes of one module, which are added while it is imported."""
+
+    def __init__(self) -> None:
+        self._endpoints: list[Endpoint] = []
+
+    def add(
+        self,
+        method: str,
+        path: str,
+        action: Action[..., Any] | None,
+        *,
+        query: type[BaseModel] | None = None,
+        body: type[BaseModel] | None = None,
+        answer: type[BaseModel] | None = None,
+        openapi: dict[str, Any] | None = None,
+    ) -> Callable[[Handler], Handler]:
+        """A path that starts with `M` or `V2` stands for a model, its versions and its labels."""
+        role = None if action is None else action.role
+
+        def declare(handler: Handler) -> Handler:
+            for full in _spelt_out(path):
+                endpoint = Endpoint(method, full, handler, role, query, body, answer, openapi)
+                self._endpoints.append(endpoint)
+            return handler
+
+        return declare
+
+    def __iter__(self) -> Iterator[Endpoint]:
+        return iter(self._endpoints)
+
+
+def _spelt_out(path: str) -> list[str]:
+    for short, model in _ADDRESSES.items():
+        if path.startswith(short):
+            return [model + part + path.removeprefix(short) for part in _NARROWED]
+    return [path]
+
+
+class Runner:
+    """The ASGI app of one route. It keeps nothing between requests."""
+
+    def __init__(self, endpoint: Endpoint, owner: Owner) -> None:
+        self._endpoint, self._owner = endpoint, owner
+        self._name = f"{endpoint.method} {endpoint.path}"
+        self._has_address = "{model}" in endpoint.path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(await self._owner.service(), self._name, scope, receive)
+        call = request.call
+        status = 499  # As nginx counts a request that ended before its answer.
+        try:
+            response = await self._respond(request)
+            status = response.status_code
+            if call.answered_at is not None:
+                response.raw_headers += [
+                    (b"varhouse-version", b"%d" % call.answered_at.version),
+                    (b"varhouse-revision", b"%d" % call.answered_at.revision),
+                ]
+            await response(scope, receive, send)
+        finally:
+            call.finish(status, f"{self._endpoint.method} {scope['path']!r}")
+
+    async def _respond(self, request: Request) -> Response:
+        try:
+            if self._endpoint.role is not None:
+                request.call.require(self._endpoint.role)  # Before any of the body is read.
+            if self._has_address:
+                request.read_address()
+            return await self._endpoint.handler(request)
+        except Exception as error:
+            return error_response(request.call.explain(error))

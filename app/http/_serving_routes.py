@@ -1,0 +1,114 @@
+"""TensorFlow Serving's REST API."""
+
+from starlette.responses import Response
+
+from ...wire import serving
+from ...wire.binary import JSON, Body
+from ...wire.schemas import NewestQuery, Query, WaitQuery
+from ..service import models, predictions
+from . import _bodies
+from ._openapi import headers
+from ._request import Request
+from ._responses import body_response, json_response
+from ._routing import Routes
+from ._tensors import hold_json
+
+routes = Routes()
+_KEYED = {"parameters": headers("Idempotency-Key")}
+
+
+@routes.add(
+    "POST",
+    "M:predict",
+    predictions.predict,
+    query=NewestQuery,
+    body=serving.Predict,
+    answer=serving.Predictions,
+    openapi=_KEYED,
+)
+async def predict_rest(request: Request) -> Response:
+    """Run a signature on rows or on tensors.
+
+    One that writes variables commits a revision, and needs the `write` role.
+    """
+    call = request.call
+    request.query(NewestQuery)
+    body = await _bodies.json(request, serving.Predict)
+    outputs = await predictions.predict(
+        call, body.signature_name, lambda signature: body.values(signature.inputs)
+    )
+    size = hold_json(call, (value.shape for value in outputs.values()))
+    return _answer(await call.sized(size, serving.encode_predictions, outputs, by_row=body.by_row))
+
+
+@routes.add(
+    "POST",
+    "M:classify",
+    predictions.classify,
+    query=NewestQuery,
+    body=serving.Examples,
+    answer=serving.Results,
+    openapi=_KEYED,
+)
+async def classify(request: Request) -> Response:
+    """Give labels and scores for each example."""
+    call = request.call
+    labels, scores = await predictions.classify(call, *await _examples(request))
+    size = hold_json(call, [labels.shape, scores.shape])
+    return _answer(await call.sized(size, serving.encode_classes, labels, scores))
+
+
+@routes.add(
+    "POST",
+    "M:regress",
+    predictions.regress,
+    query=NewestQuery,
+    body=serving.Examples,
+    answer=serving.Results,
+    openapi=_KEYED,
+)
+async def regress(request: Request) -> Response:
+    """Give a number for each example."""
+    call = request.call
+    values = await predictions.regress(call, *await _examples(request))
+    size = hold_json(call, [values.shape])
+    return _answer(await call.sized(size, serving.encode_regression, values))
+
+
+async def _examples(request: Request) -> tuple[str | None, predictions.Examples]:
+    request.query(NewestQuery)
+    body = await _bodies.json(request, serving.Examples)
+    return body.signature_name, predictions.Examples(body.examples, body.context)
+
+
+def _answer(text: bytes) -> Response:
+    return body_response(Body([text]), {"content-type": JSON})
+
+
+@routes.add("GET", "M/metadata", predictions.signature_defs, query=WaitQuery)
+async def metadata(request: Request) -> Response:
+    """Describe the signatures, as TensorFlow Serving does."""
+    request.query(WaitQuery)
+    signatures = await predictions.signature_defs(request.call)
+    name, version = request.call.address.model, request.answered_at()["version"]
+    return json_response(
+        {
+            "model_spec": {"name": name, "signature_name": "", "version": str(version)},
+            "metadata": {"signature_def": {"signature_def": signatures}},
+        }
+    )
+
+
+@routes.add("GET", "M", models.status)
+async def status(request: Request) -> Response:
+    """List the versions and their states, as TensorFlow Serving does."""
+    request.query(Query)
+    listed = [
+        {
+            "version": str(found.version),
+            "state": found.state,
+            "status": {"error_code": found.code, "error_message": found.message},
+        }
+        for found in await models.status(request.call)
+    ]
+    return json_response({"model_version_status": listed})

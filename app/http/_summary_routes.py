@@ -1,0 +1,80 @@
+"""Routes that reduce values on the server, so that nobody has to download them."""
+
+from dataclasses import asdict
+from typing import Any
+
+from starlette.responses import Response
+
+from ...storage.records import Touched
+from ...tensor import InvalidArgumentError
+from ...tensor.records import spec_to_json
+from ...wire import summaries as schemas
+from ..service import history, summaries
+from ._request import Request
+from ._responses import json_response
+from ._routing import Routes
+
+routes = Routes()
+
+
+def _variable(request: Request, query: schemas.SummaryQuery) -> str:
+    in_path = request.path["variable"]
+    if query.name is not None and in_path:
+        raise InvalidArgumentError("found a name in both the path and the query; give one of them")
+    return in_path if query.name is None else query.name
+
+
+@routes.add(
+    "GET",
+    "M/statistics/{variable:path}",
+    summaries.statistics,
+    query=schemas.SummaryQuery,
+    answer=schemas.Statistics,
+)
+async def read_statistics(request: Request) -> Response:
+    """The minimum, maximum and mean of a variable's finite values, and their histogram."""
+    query = request.query(schemas.SummaryQuery)
+    name, found = await summaries.statistics(request.call, _variable(request, query))
+    return json_response(request.answered_at() | {"name": name} | asdict(found))
+
+
+@routes.add(
+    "GET",
+    "M/heatmap/{variable:path}",
+    summaries.heat_map,
+    query=schemas.HeatMapQuery,
+    answer=schemas.HeatMap,
+)
+async def read_heat_map(request: Request) -> Response:
+    """The minimum, maximum, mean and non-finite count of each block of a variable."""
+    call, query = request.call, request.query(schemas.HeatMapQuery)
+    name, found = await summaries.heat_map(
+        call, _variable(request, query), rows=query.rows, columns=query.columns
+    )
+    return await call.read(json_response, request.answered_at() | {"name": name} | vars(found))
+
+
+@routes.add("GET", "M/diff", history.compare, query=schemas.DiffQuery, answer=schemas.RevisionDiff)
+async def read_diff(request: Request) -> Response:
+    """What a revision changed, variable by variable.
+
+    It is compared with the nearest earlier revision that is kept. If there is none, `previous` is
+    null, and what it wrote counts as added.
+    """
+    query = request.query(schemas.DiffQuery)
+    found = await history.compare(request.call, after=query.after, limit=query.limit)
+    fields = {
+        "time": found.revision.time,
+        "message": found.revision.message,
+        "previous": found.previous,
+        "changed": found.changed,
+        "variables": [_difference(touched) for touched in found.variables],
+        "next": found.next,
+    }
+    return json_response(request.answered_at() | fields)
+
+
+def _difference(touched: Touched) -> dict[str, Any]:
+    before = None if touched.before is None else spec_to_json(touched.before)
+    after = None if touched.after is None else spec_to_json(touched.after)
+    return vars(touched) | {"before": before, "after": after}

@@ -1,0 +1,46 @@
+"""What routes that carry tensors share: the format, its cost as JSON, and ETags."""
+
+import math
+from collections.abc import Iterable
+
+from ...tensor.spec import Shape
+from ...wire.binary import JSON, NPY, RAW
+from ..service.call import Call
+from ..service.limits import Limits
+from ._request import Request
+
+_FORMATS = {JSON: "json", NPY: "npy", RAW: "raw"}
+_JSON_BYTES_PER_ELEMENT = 12
+
+
+def answer_format(request: Request, asked: str | None) -> str:
+    """`asked`, or else the format that Accept ranks highest; JSON if it names none of ours."""
+    if asked:
+        return asked
+    best, best_weight = "json", 0.0
+    for item in request.headers.get("accept", "").lower().replace(" ", "").split(","):
+        media_type, _, quality = item.partition(";q=")
+        weight = float(quality) if quality.replace(".", "", 1).isdecimal() else 1.0
+        if media_type in _FORMATS and weight > best_weight:
+            best, best_weight = _FORMATS[media_type], weight
+    return best
+
+
+def checked_json_size(limits: Limits, shapes: Iterable[Shape]) -> int:
+    """About how long these tensors are as JSON. Even an empty one can have many brackets."""
+    elements = sum(math.prod(max(length, 1) for length in shape) for shape in shapes)
+    size = elements * _JSON_BYTES_PER_ELEMENT
+    limits.check_size(size, "the answer as JSON", "max_json_bytes")
+    return size
+
+
+def hold_json(call: Call, shapes: Iterable[Shape]) -> int:
+    """The same, held for the call."""
+    size = checked_json_size(call.service.limits, shapes)
+    call.hold(size)
+    return size
+
+
+def listed_tags(header: str) -> list[str]:
+    """The ETags in a header, without their quotes. Shells eat those, so they are optional."""
+    return [tag.strip().removeprefix("W/").strip('"') for tag in header.split(",")]

@@ -1,0 +1,146 @@
+"""Routes that commit a revision."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from starlette.responses import Response
+
+from ...storage.records import Commit, Revert
+from ...tensor import DType, InvalidArgumentError, Operation, StaleVariableError, TensorSpec
+from ...tensor.source import about
+from ...tensor.values import to_array
+from ...wire import schemas
+from ...wire.binary import HEADER_LENGTH, NPY, RAW, checked_tensor, decode_npy, raw_spec
+from ..service import writes
+from . import _bodies
+from ._openapi import binary, headers
+from ._request import Request
+from ._responses import json_response
+from ._routing import Routes
+from ._tensors import listed_tags
+
+routes = Routes()
+_KEY = "Idempotency-Key"
+
+
+@routes.add(
+    "POST",
+    "M:commit",
+    writes.commit,
+    query=schemas.WaitQuery,
+    body=schemas.Commit,
+    answer=schemas.At,
+    openapi={"parameters": headers(_KEY)},
+)
+async def commit(request: Request) -> Response:
+    """Apply operations in order: all of them, or none."""
+    request.query(schemas.WaitQuery)
+    _refuse_if_match(request)
+    body = await _bodies.message(request, schemas.Commit)
+    wanted = Commit(
+        [step.operation() for step in body.operations],
+        if_revision=body.if_revision,
+        message=body.message,
+        set_label=body.set_label,
+        idempotency_key=request.call.idempotency_key,
+    )
+    await writes.commit(request.call, wanted)
+    return json_response(request.answered_at())
+
+
+@routes.add(
+    "PUT",
+    "M/variables/{variable:path}",
+    writes.commit,
+    query=schemas.AssignQuery,
+    body=schemas.Assignment,
+    answer=schemas.At,
+    openapi={
+        "parameters": headers("If-Match", _KEY, "Varhouse-Dtype", "Varhouse-Shape"),
+        "requestBody": binary(NPY, RAW),
+    },
+)
+async def assign(request: Request) -> Response:
+    """Assign a variable, a slice of it or some of its rows."""
+    query, name = request.query(schemas.AssignQuery), request.path["variable"]
+    with about(name):
+        value = await _value(request)
+    operation = Operation(
+        "assign",
+        name,
+        value,
+        slice=query.slice,
+        indices=query.indices,
+        validate_shape=query.validate_shape,
+    )
+    expected = request.headers.get("if-match")
+    wanted = Commit(
+        [operation],
+        idempotency_key=request.call.idempotency_key,
+        precondition=None if expected is None else partial(_require_tag, name, expected),
+    )
+    await writes.commit(request.call, wanted)
+    return json_response(request.answered_at())
+
+
+def _require_tag(name: str, expected: str, tag_of: Callable[[str], str]) -> None:
+    found, accepted = tag_of(name), listed_tags(expected)
+    if found not in accepted and "*" not in accepted:
+        raise StaleVariableError(
+            f'expected {name!r} to have ETag {expected}, found "{found}"; read it again, then retry'
+        )
+
+
+async def _value(request: Request) -> Any:
+    call = request.call
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type == NPY:
+        return decode_npy(await _bodies.whole(request))
+    if media_type == RAW and HEADER_LENGTH not in request.headers:
+        dtype, shape = raw_spec(request.headers)
+        data = await _bodies.whole(request)
+        work = 0 if dtype.itemsize > 1 else len(data)  # Only strings and narrow types are scanned.
+        return await call.sized(work, checked_tensor, data, dtype, shape)
+    body = await _bodies.message(request, schemas.Assignment)
+    if body.dtype is None:
+        if body.shape is not None:
+            raise InvalidArgumentError("found a shape but no dtype; give both, or only the value")
+        return body.value
+    dtype = DType.of(body.dtype)
+    value = await call.sized(call.held, to_array, body.value, dtype)
+    if body.shape and not value.size and 0 in body.shape:  # Lists cannot spell a shape of [0, 3].
+        return checked_tensor(b"", dtype, tuple(body.shape))
+    problems = TensorSpec(None, body.shape).mismatches(DType.of(value.dtype), value.shape)
+    if problems:
+        raise InvalidArgumentError(f"the body's value and shape disagree: {problems[0]}")
+    return value
+
+
+@routes.add(
+    "POST",
+    "M:revert",
+    writes.revert,
+    query=schemas.WaitQuery,
+    body=schemas.Revert,
+    answer=schemas.At,
+    openapi={"parameters": headers(_KEY)},
+)
+async def revert(request: Request) -> Response:
+    """Commit a new revision that equals an earlier one."""
+    request.query(schemas.WaitQuery)
+    _refuse_if_match(request)
+    body = await _bodies.message(request, schemas.Revert)
+    wanted = Revert(
+        body.revision,
+        if_revision=body.if_revision,
+        message=body.message,
+        idempotency_key=request.call.idempotency_key,
+    )
+    await writes.revert(request.call, wanted)
+    return json_response(request.answered_at())
+
+
+def _refuse_if_match(request: Request) -> None:
+    if "if-match" in request.headers:
+        raise InvalidArgumentError("If-Match applies to one variable; here, use if_revision")

@@ -1,0 +1,132 @@
+"""The ASGI app: our routes in a FastAPI application, to which users may add their own."""
+
+from collections.abc import AsyncGenerator
+from contextlib import asynccontextmanager
+from functools import cache, lru_cache
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Match, Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ...tensor import InvalidArgumentError, NotFoundError
+from ..service.owner import Owner
+from . import (
+    _health_routes,
+    _history_routes,
+    _inference_routes,
+    _model_routes,
+    _page_routes,
+    _read_routes,
+    _serving_routes,
+    _summary_routes,
+    _write_routes,
+)
+from ._guard import BrowserGuard
+from ._openapi import document
+from ._responses import error_response
+from ._routing import Runner
+
+# Paths are tried in order, so the busiest come first.
+_MODULES = (
+    _read_routes,
+    _serving_routes,
+    _inference_routes,
+    _write_routes,
+    _history_routes,
+    _model_routes,
+    _summary_routes,
+    _health_routes,
+    _page_routes,
+)
+_LONGEST_REMEMBERED_PATH = 256
+
+
+def http_app(owner: Owner) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncGenerator[None]:
+        async with owner.running():
+            yield
+
+    endpoints = [endpoint for module in _MODULES for endpoint in module.routes]
+    app = _App(
+        routes=[Route(e.path, Runner(e, owner), methods=[e.method]) for e in endpoints],
+        middleware=[Middleware(BrowserGuard, owner.settings)],
+        title="varhouse",
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={404: _no_route, 405: _no_route},
+    )
+    app.openapi = cache(lambda: document(endpoints))
+    return app
+
+
+class _App(FastAPI):
+    """While nobody has added to it, our routes skip FastAPI's own middleware and its router.
+
+    Those would add a third to a small request.
+    """
+
+    def build_middleware_stack(self) -> ASGIApp:
+        stack = super().build_middleware_stack()
+        # Tracing libraries add their middleware by replacing this method on the instance.
+        is_traced = "build_middleware_stack" in vars(self)
+        has_body_limit = getattr(self, "max_body_size", None) is not None
+        if is_traced or has_body_limit or [m.cls for m in self.user_middleware] != [BrowserGuard]:
+            return stack
+        (guard,) = self.user_middleware
+        return guard.cls(_ShortPath(self.routes, stack), *guard.args, **guard.kwargs)
+
+
+class _ShortPath:
+    """Calls our routes directly, and leaves every other request to `rest`."""
+
+    def __init__(self, routes: list[BaseRoute], rest: ASGIApp) -> None:
+        self._routes, self._rest = routes, rest
+        self._remembered = lru_cache(4096)(self._match)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._rest
+        if scope["type"] == "http":
+            is_short = len(scope["path"]) < _LONGEST_REMEMBERED_PATH
+            match = self._remembered if is_short else self._match
+            found = match(scope["method"], scope["path"], scope.get("root_path", ""))
+            if found is not None:
+                scope.update(found)
+                app = found["endpoint"]
+        await app(scope, receive, send)
+
+    def _match(self, method: str, path: str, root_path: str) -> dict[str, Any] | None:
+        scope = {"type": "http", "method": method, "path": path, "root_path": root_path}
+        for route in self._routes:
+            if not (isinstance(route, Route) and isinstance(route.endpoint, Runner)):
+                break  # Someone else's route comes first.
+            match, found = route.matches(scope)
+            if match is Match.FULL:
+                return {**found, "route": route}
+        return None
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    path: str = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    if path.startswith("/v1/models/") and ":" in path.rpartition("/")[2]:
+        # What TensorFlow Serving answers to an unknown verb, or to the wrong method for one.
+        problem = f"Malformed request: {request.method} {path[:200]}; see /docs"
+        return error_response(InvalidArgumentError(problem))
+    allowed: set[str] = set()
+    for route in request.app.routes:
+        if isinstance(route, Route) and route.matches(request.scope)[0] is Match.PARTIAL:
+            allowed.update(route.methods or ())
+    remedy = f"use {' or '.join(sorted(allowed - {'HEAD'}))}" if allowed else "see /docs"
+    kind = NotFoundError if error.status_code == 404 else InvalidArgumentError
+    response = error_response(kind(f"no route for {request.method} {path[:200]!r}; {remedy}"))
+    response.status_code = error.status_code
+    if allowed:
+        response.headers["allow"] = ", ".join(sorted(allowed))
+    return response

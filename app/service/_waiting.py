@@ -1,0 +1,138 @@
+"""How a call waits, for a revision or for a write. Neither takes a thread."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ...storage.backend import StoredRevision
+from ...storage.records import Committed, Head
+from ...tensor import (
+    DeadlineExceededError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnavailableError,
+)
+from .call import Call
+
+T = TypeVar("T")
+
+_UNWATCHED_SECONDS = 0.05
+"""Most writes end sooner than this, and so never pay for a task that watches their caller."""
+_LEAST_WRITE_SECONDS = 1.0
+"""A `timeout` of 0 means not to wait for a model. The write itself still gets its turn."""
+
+
+async def head_of(call: Call) -> Head:
+    """The revision that the call means, once there is one."""
+    if call.revision is not None and call.min_revision is not None:
+        raise InvalidArgumentError("found both revision and min_revision; give one of them")
+    least = call.min_revision or 0
+    head = await head_when(call, lambda head: head.revision >= least)
+    if head.revision < least:
+        raise DeadlineExceededError(
+            f"model {head.model!r} did not reach revision {least} within {call.timeout:g} s; "
+            "check the number, or wait longer with timeout"
+        )
+    return head
+
+
+async def source_of(call: Call) -> StoredRevision:
+    return await source_at(call, await head_of(call))
+
+
+async def source_at(call: Call, head: Head) -> StoredRevision:
+    backend = call.service.backend
+    source = backend.cached_source(head)
+    if source is None:
+        source = await call.read(backend.source, head)
+    return source
+
+
+async def head_when(call: Call, is_wanted: Callable[[Head], bool]) -> Head:
+    """The call's revision once it `is_wanted` or, when time is up, as it is then.
+
+    A model that is not there yet is waited for too, if it is being imported.
+    """
+    service, model = call.service, call.address.model
+
+    def ends_the_wait(head: Head | None) -> bool:
+        return not service.expects(model) if head is None else is_wanted(head)
+
+    head = await _look(call)
+    is_over = False
+    while not is_over and (head is None or not is_wanted(head)) and call.seconds_left():
+        change = service.backend.when(call.address, ends_the_wait)
+        with service.waiting(change):
+            is_over = not await _ended(call, change, call.seconds_left())
+        if is_over:
+            service.require_running()
+        head = None if is_over else change.result()
+        if head is None or call.revision is not None:
+            head = await _look(call)
+    if head is None:
+        raise DeadlineExceededError(
+            f"model {model!r} is still being imported after {call.timeout:g} s; try again"
+        )
+    call.answered_at = Committed(head.version, head.revision)
+    return head
+
+
+async def _look(call: Call) -> Head | None:
+    """The call's revision as it is now, or None if its model is on the way in."""
+    service, model = call.service, call.address.model
+    is_expected = service.expects(model)  # Asked first, or an import could end in between.
+    try:
+        return await call.look_up(service.backend.head, call.address, call.revision)
+    except NotFoundError:
+        if is_expected:
+            return None
+        if service.watcher.has_failed(model):
+            raise NotFoundError(
+                f"model {model!r} could not be imported; /v1/models has the reason"
+            ) from None
+        raise
+
+
+async def written(call: Call, write: Future[T]) -> T:
+    """The result of a write. It is dropped if its caller leaves or time is up before it begins."""
+    seconds = max(call.seconds_left(), _LEAST_WRITE_SECONDS)
+    if not await _ended(call, write, seconds):
+        raise UnavailableError(
+            f"the write still waited behind others to model {call.address.model!r} after "
+            f"{seconds:.0f} s, and was not applied; try again, or wait longer with timeout"
+        )
+    return write.result()
+
+
+async def _ended(call: Call, future: Future[Any], seconds: float) -> bool:
+    """Wait for `future`, cancelling it after `seconds` or when the caller leaves.
+
+    Returns False if it was cancelled. One that has begun cannot be, and is waited for.
+    """
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    watchers: list[asyncio.Task[None]] = []
+
+    async def watch() -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await call.until_gone()
+        future.cancel()
+
+    timer = loop.call_later(
+        min(seconds, _UNWATCHED_SECONDS), lambda: watchers.append(loop.create_task(watch()))
+    )
+    try:
+        await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        task = asyncio.current_task()
+        if task is not None and task.cancelling():  # The request itself is being cancelled.
+            raise
+        return False
+    finally:
+        timer.cancel()
+        for watcher in watchers:
+            watcher.cancel()
+    return True

@@ -1,0 +1,145 @@
+"""One request, as the service sees it, and the actions that take one."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Concatenate, Generic, ParamSpec, TypeVar
+
+from ...runtime.model import WAIT_SECONDS
+from ...storage.records import Address, Committed
+from ...tensor import ResourceExhaustedError, VarhouseError
+from .._settings import Role
+from .access import Caller, Grant
+from .core import Service
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_log = logging.getLogger("varhouse")
+_QUICK_BYTES = 32 << 10
+"""JSON up to this size takes less time than a hop to a thread would save."""
+
+
+class Call:
+    """Who asks, about what, for how long, and the memory that it holds. Use it on the event loop.
+
+    The transport makes it, fills in what the request says, passes it to an action, and calls
+    `finish` once the answer has been sent. `route` names the kind of request in metrics and logs.
+    `until_gone` ends when the caller has left; it is awaited only after the body has been read.
+    """
+
+    address: Address
+    """Set for every action that is about one model."""
+    revision: int | None = None
+    min_revision: int | None = None
+    timeout: float = WAIT_SECONDS
+    idempotency_key: str | None = None
+    answered_at: Committed | None = None
+    """The version and the revision that the answer is about, set by the action."""
+
+    def __init__(
+        self,
+        service: Service,
+        route: str,
+        caller: Caller,
+        until_gone: Callable[[], Awaitable[object]],
+    ) -> None:
+        self.service, self.route, self.caller = service, route, caller
+        self.until_gone = until_gone
+        self.held = 0
+        self._began = time.perf_counter()
+        self._grant: Grant | None = None
+        self._deadline: float | None = None
+
+    @property
+    def grant(self) -> Grant:
+        """What the caller may do. An unknown token raises."""
+        if self._grant is None:
+            self._grant = self.service.access.identify(self.caller)
+        return self._grant
+
+    def require(self, role: Role) -> None:
+        self.service.access.require(role, self.grant)
+
+    def seconds_left(self) -> float:
+        """Of `timeout`, which counts from the first wait, so that a slow upload uses none of it."""
+        now = time.monotonic()
+        if self._deadline is None:
+            self._deadline = now + self.timeout
+        return max(self._deadline - now, 0)
+
+    def hold(self, size: int) -> None:
+        """Count memory against the limit on bytes in flight, until `finish`."""
+        self.service.limits.take(size, self.held)
+        self.held += size
+
+    def read(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+        """Do work that blocks briefly, on a thread."""
+        return _submit(self.service.readers, work, *args, **kwargs)
+
+    def job(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+        """Do work that may take long, on a thread that no read needs."""
+        return _submit(self.service.jobs, work, *args, **kwargs)
+
+    async def sized(self, size: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Do work on `size` bytes of JSON: at once if that is little, else on a thread."""
+        if size <= _QUICK_BYTES:
+            return work(*args, **kwargs)
+        return await self.read(work, *args, **kwargs)
+
+    async def look_up(self, probe: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call the backend's `find` or `head`."""
+        if self.service.backend.answers_at_once:
+            return probe(*args, **kwargs)
+        return await self.read(probe, *args, **kwargs)
+
+    def explain(self, error: Exception) -> VarhouseError:
+        """What to tell the caller of a failure. One that is the server's own is logged."""
+        if isinstance(error, MemoryError):
+            return ResourceExhaustedError("the server is out of memory")
+        if not isinstance(error, VarhouseError):
+            _log.error("%s failed", self.route, exc_info=error)
+            return VarhouseError("the server failed; its log has the cause")
+        is_probe = self._grant is None  # Health checks need no role, and come every few seconds.
+        if error.status in (500, 503) and not is_probe and not self.service.is_stopping:
+            _log.error("%s failed: %s", self.route, error)
+        return error
+
+    def finish(self, status: int, request_line: str) -> None:
+        """Give back what the call held, and count it under an HTTP status."""
+        seconds = time.perf_counter() - self._began
+        self.service.limits.give_back(self.held)
+        self.held = 0
+        self.service.metrics.count_request(self.route, status, seconds)
+        if self.service.settings.access_log:
+            fields = {"status": status, "seconds": round(seconds, 6)}
+            _log.info("%s", request_line, extra={"fields": fields})
+
+
+def _submit(
+    pool: Executor, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+) -> asyncio.Future[T]:
+    return asyncio.wrap_future(pool.submit(work, *args, **kwargs))
+
+
+@dataclass(frozen=True)
+class Action(Generic[P, T]):
+    """Something that the service does for a caller who has `role`.
+
+    It checks that itself. A transport may check sooner, so as not to read a stranger's body.
+    """
+
+    role: Role
+    run: Callable[Concatenate[Call, P], Awaitable[T]]
+
+    def __call__(self, call: Call, /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
+        call.require(self.role)
+        return self.run(call, *args, **kwargs)
+
+
+def needs(role: Role) -> Callable[[Callable[Concatenate[Call, P], Awaitable[T]]], Action[P, T]]:
+    """Make a coroutine function an `Action`."""
+    return lambda run: Action(role, run)

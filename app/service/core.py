@@ -1,0 +1,117 @@
+"""What all requests share: the store, the threads that may block on it, and the limits' counts."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Generator, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ...predict.door import Predictor
+from ...storage.backend import Backend
+from ...tensor import ResourceExhaustedError, UnavailableError
+from .._predict_options import predict_options
+from .._settings import Settings
+from ..watch.config import ConfigPoller
+from ..watch.watcher import Watcher
+from .access import Access
+from .limits import Limits
+from .metrics import Metrics
+
+
+def open_backend(settings: Settings, gc_interval: float | None) -> Backend:
+    return Backend.open(
+        settings.store,
+        catalog=settings.catalog.get_secret_value() if settings.catalog else None,
+        objects=settings.objects.get_secret_value() if settings.objects else None,
+        keep_revisions=settings.keep_revisions,
+        keep_seconds=settings.keep_seconds,
+        gc_interval=gc_interval,
+        max_create_bytes=settings.max_create_bytes,
+    )
+
+
+class Service:
+    """One process's store, watcher and predictor. Its `Owner` makes it and closes it.
+
+    Both of those block. In between, use it on one event loop, unless a method says otherwise.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.access = Access(settings)
+        self.limits = Limits(settings)
+        self.is_stopping = False
+        self.shared_answers: dict[Hashable, asyncio.Future[Any]] = {}
+        """Answers to followers that are being made."""
+        self.signature_defs: dict[tuple[str, int], dict[str, Any]] = {}
+        """By model and first revision, since parsing a graph for each request would be slow."""
+        self._uploads = Counter[str]()
+        self._waits: set[Future[Any]] = set()
+        with ExitStack() as parts:  # If one part fails to start, those before it are closed.
+            self._start(parts)
+            self._parts = parts.pop_all()
+
+    def _start(self, parts: ExitStack) -> None:
+        settings = self.settings
+        self.backend = open_backend(settings, settings.gc_interval)
+        parts.callback(self.backend.close)
+        self.metrics = Metrics(self.backend)
+        # Apart, so that long jobs cannot hold up a read.
+        self.readers = ThreadPoolExecutor(16, "varhouse-read")
+        self.jobs = ThreadPoolExecutor(8, "varhouse-job")
+        parts.callback(self.readers.shutdown, cancel_futures=True)
+        parts.callback(self.jobs.shutdown, cancel_futures=True)
+        self.predictor = Predictor(
+            self.backend, predict_options(settings), self.metrics.count_batch
+        )
+        parts.callback(self.predictor.close)
+        prepare = self.predictor.prepare if settings.preload else None
+        self.watcher = Watcher(self.backend, settings.poll_seconds, prepare)
+        parts.callback(self.watcher.close)
+        parts.callback(ConfigPoller(settings, self.watcher.watch).close)
+
+    def close(self) -> None:
+        self._parts.close()
+
+    def expects(self, model: str) -> bool:
+        """Whether a version of the model is on its way in. Any thread may ask."""
+        return model in self._uploads or self.watcher.expects(model)
+
+    @contextmanager
+    def uploading(self, model: str) -> Generator[None]:
+        """Within the block, requests for the model wait for it if it does not exist yet."""
+        self._uploads[model] += 1
+        try:
+            yield
+        finally:
+            self._uploads[model] -= 1
+            if not self._uploads[model]:
+                del self._uploads[model]
+            self.backend.wake(model)
+
+    @contextmanager
+    def waiting(self, future: Future[Any]) -> Generator[None]:
+        """Count a wait for a revision. It is cancelled by the end of the block, or by a stop."""
+        try:
+            self.require_running()
+            if len(self._waits) >= self.settings.max_waiters:
+                raise ResourceExhaustedError(
+                    f"{len(self._waits)} requests are waiting, which is the limit (max_waiters); "
+                    "try again shortly"
+                )
+            self._waits.add(future)
+            yield
+        finally:
+            self._waits.discard(future)
+            future.cancel()
+
+    def require_running(self) -> None:
+        if self.is_stopping:
+            raise UnavailableError("the server is stopping; try again")
+
+    def begin_stop(self) -> None:
+        """End the waits for revisions, so that the requests in flight can finish."""
+        self.is_stopping = True
+        for future in self._waits:
+            future.cancel()

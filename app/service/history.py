@@ -1,0 +1,48 @@
+"""Actions that list a version's revisions, compare them, and feed its changes to followers."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from ...runtime import Changes, Revision
+from ...storage.records import Comparison, Head
+from ._waiting import head_of, head_when
+from .call import Call, needs
+from .limits import Limits
+
+
+@needs("read")
+async def changes(
+    call: Call, since: int, store: str | None, encode: Callable[[Changes, Limits], Any]
+) -> Any:
+    """What changed after revision `since` of `store`, once anything has or time is up.
+
+    A commit wakes all followers at once, and most need the same answer. So it is returned as
+    `encode` makes it, on a thread, once for all who pass the same function.
+    """
+    backend, shared = call.service.backend, call.service.shared_answers
+
+    def is_new_to_follower(head: Head) -> bool:
+        return head.revision != since or store not in (None, backend.history_of(head))
+
+    head = await head_when(call, is_new_to_follower)
+    key = head, since, store, encode
+    if key not in shared:
+        limits = call.service.limits
+        shared[key] = call.read(lambda: encode(backend.changes(head, since, store), limits))
+        shared[key].add_done_callback(lambda _: shared.pop(key))
+    return await asyncio.shield(shared[key])
+
+
+@needs("read")
+async def revisions(call: Call, *, before: int | None, limit: int) -> list[Revision]:
+    """The revisions that are kept, newest first."""
+    head = await head_of(call)
+    return await call.read(call.service.backend.revisions, head, before=before, limit=limit)
+
+
+@needs("read")
+async def compare(call: Call, *, after: str, limit: int) -> Comparison:
+    """What the call's revision changed."""
+    head = await head_of(call)
+    return await call.job(call.service.backend.compare, head, after=after, limit=limit)

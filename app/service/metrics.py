@@ -1,0 +1,82 @@
+"""Prometheus metrics. Labels are route templates and the names of models that exist."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, multiprocess
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from ...storage.backend import Backend
+from ...tensor import VarhouseError
+
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+"""Names the folder through which several workers add up their counts."""
+
+_ROWS = tuple(1 << power for power in range(11))
+_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+
+
+class Metrics(Collector):
+    """The counts of one service, which any thread may add to. `render` asks the catalog."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        registry = self._registry = CollectorRegistry()
+        self._requests = Counter(
+            "varhouse_requests", "Answered requests", ["route", "status"], registry=registry
+        )
+        self._latency = Histogram(
+            "varhouse_request_seconds", "Latency", ["route"], registry=registry, buckets=_SECONDS
+        )
+        self._commits = Counter("varhouse_commits", "Commits", ["model"], registry=registry)
+        self._batches = Histogram(
+            "varhouse_batch_rows", "Rows in a batch", ["model"], registry=registry, buckets=_ROWS
+        )
+        reads = Counter(
+            "varhouse_cache_reads",
+            "Reads by whether memory had them",
+            ["result"],
+            registry=registry,
+        )
+        self._hits, self._misses = reads.labels("hit"), reads.labels("miss")
+        self._of_route = cache(self._series_of)
+        if SHARED_FOLDER in os.environ:
+            self._registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(self._registry)
+        else:
+            ProcessCollector(registry=registry)
+        self._registry.register(self)
+
+    def count_request(self, route: str, status: int, seconds: float) -> None:
+        requests, latency = self._of_route(route, status)
+        requests.inc()
+        latency.observe(seconds)
+
+    def count_commit(self, model: str) -> None:
+        self._commits.labels(model).inc()
+
+    def count_batch(self, model: str, rows: int) -> None:
+        self._batches.labels(model).observe(rows)
+
+    def count_read(self, *, was_in_memory: bool) -> None:
+        counter = self._hits if was_in_memory else self._misses
+        counter.inc()
+
+    def _series_of(self, route: str, status: int) -> tuple[Counter, Histogram]:
+        return self._requests.labels(route, status), self._latency.labels(route)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        revisions = GaugeMetricFamily(
+            "varhouse_revision", "The newest revision of a model", labels=["model"]
+        )
+        with suppress(VarhouseError):  # The other metrics matter most while the catalog is down.
+            for model in self._backend.models():
+                revisions.add_metric([model.name], max(v.revision or 0 for v in model.versions))
+        yield revisions

@@ -1,0 +1,104 @@
+"""Actions that list, label and delete models."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...runtime import ModelInfo, VersionInfo
+from ...runtime.records import VersionState
+from ...storage.records import Address, Committed
+from ...tensor import NotFoundError
+from ._waiting import written
+from .call import Call, needs
+
+
+async def known_models(call: Call, only: str | None = None) -> list[ModelInfo]:
+    """The stored models and those on their way in. Every answer takes a version's state from here.
+
+    The store's word stands, except for a version that it lacks or that never went live. There the
+    watcher knows whether the import goes on or has failed.
+    """
+    service = call.service
+    models = {model.name: model for model in await call.read(service.backend.models, only)}
+    for name, pending in service.watcher.pending():
+        if only not in (None, name):
+            continue
+        model = models.get(name, ModelInfo(name, [], {}))
+        versions = {info.version: info for info in model.versions}
+        stored = versions.get(pending.version)
+        if stored is None:
+            versions[pending.version] = pending
+        elif stored.state == "LOADING":
+            versions[pending.version] = replace(stored, state=pending.state, error=pending.error)
+        models[name] = replace(model, versions=[versions[number] for number in sorted(versions)])
+    return [models[name] for name in sorted(models)]
+
+
+@needs("read")
+async def list_models(call: Call) -> list[ModelInfo]:
+    return await known_models(call)
+
+
+class VersionStatus(NamedTuple):
+    """A version as TensorFlow Serving reports it. `code` is OK, or says why it cannot predict."""
+
+    version: int
+    state: VersionState
+    code: str
+    message: str
+
+
+@needs("predict")
+async def status(call: Call) -> list[VersionStatus]:
+    """The model's versions, highest first, or the one that the call names."""
+    address = call.address
+    found = [
+        await _status(call, info)
+        for model in await known_models(call, address.model)
+        for info in reversed(model.versions)
+        if address.version in (None, info.version)
+    ]
+    if not found:
+        what = "any versions" if address.version is None else f"version {address.version}"
+        raise NotFoundError(f"Could not find {what} of model {address.model}")
+    head = await call.look_up(call.service.backend.find, address)
+    if head is not None:
+        call.answered_at = Committed(head.version, head.revision)
+    return found
+
+
+async def _status(call: Call, info: VersionInfo) -> VersionStatus:
+    service = call.service
+    head = await call.look_up(service.backend.find, Address(call.address.model, info.version))
+    load = service.settings.preload and info.state == "AVAILABLE"
+    failure = None if head is None else await service.predictor.failure(head, load=load)
+    if failure is not None:
+        return VersionStatus(info.version, info.state, failure.code, str(failure))
+    if info.error is None:
+        return VersionStatus(info.version, info.state, "OK", "")
+    # The reason names paths on the server.
+    may_know = call.grant.includes("read")
+    message = info.error if may_know else "it failed to load; the read role is told why"
+    return VersionStatus(info.version, info.state, "UNKNOWN", message)
+
+
+@needs("write")
+async def set_label(
+    call: Call, label: str, *, version: int | None, revision: int | None
+) -> Committed:
+    backend, model = call.service.backend, call.address.model
+    target = await written(
+        call, backend.set_label(model, label, version=version, revision=revision)
+    )
+    call.answered_at = target
+    return target
+
+
+@needs("write")
+async def remove_label(call: Call, label: str) -> None:
+    await written(call, call.service.backend.remove_label(call.address.model, label))
+
+
+@needs("admin")
+async def delete(call: Call) -> None:
+    """Remove the call's version or, if it names none, its whole model."""
+    await written(call, call.service.backend.delete(call.address))

@@ -1,0 +1,79 @@
+"""The life of a service: when it starts, who shares it, and when it closes."""
+
+import asyncio
+import atexit
+import signal
+import threading
+from collections.abc import AsyncGenerator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+from .._settings import Settings
+from .core import Service
+
+
+class Owner:
+    """Holds the one service of a process for the transports that share it. Use it on their loop.
+
+    The service lives while any `running` block does. An app that is mounted in another is told
+    of no start or stop, so there it lives from the first request until the process exits.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._service: Service | None = None
+        self._blocks = 0
+        self._lock = threading.Lock()
+
+    async def service(self) -> Service:
+        """The service, started if need be."""
+        if self._service is not None:
+            return self._service
+        service, is_new = await asyncio.to_thread(self._start)
+        if is_new:
+            _also_on_stop_signals(service.begin_stop)
+        return service
+
+    @asynccontextmanager
+    async def running(self) -> AsyncGenerator[Service]:
+        self._blocks += 1
+        try:
+            yield await self.service()
+        finally:
+            self._blocks -= 1
+            if not self._blocks:
+                self._close()
+
+    def _start(self) -> tuple[Service, bool]:
+        with self._lock:
+            if self._service is not None:
+                return self._service, False
+            self._service = Service(self.settings)
+            atexit.register(self._close)
+            return self._service, True
+
+    def _close(self) -> None:
+        with self._lock:
+            service, self._service = self._service, None
+        if service is not None:
+            atexit.unregister(self._close)
+            service.begin_stop()
+            service.close()
+
+
+def _also_on_stop_signals(stop: Callable[[], None]) -> None:
+    """uvicorn tells an app of a stop only when all requests have ended, and long polls do not."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    loop = asyncio.get_running_loop()
+
+    def handle(theirs: Callable[..., Any], *arguments: Any) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(stop)
+        theirs(*arguments)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        theirs = signal.getsignal(number)
+        if callable(theirs):
+            signal.signal(number, partial(handle, theirs))

@@ -1,0 +1,167 @@
+"""Actions that run and describe a version's signatures."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from google.protobuf.json_format import MessageToDict
+
+from ...loader.tensorflow.saved_model import graph_file, meta_graph
+from ...predict import door
+from ...predict.door import LoadedSignature, StaleEngineError, Tensors
+from ...storage.records import Committed, Head
+from ...tensor import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    Signature,
+    Source,
+)
+from ...tensor.dtypes import Array
+from ._waiting import head_of, source_at
+from .call import Call, needs
+from .models import known_models
+
+Decoder = Callable[[LoadedSignature], Mapping[str, Any]]
+"""Makes arrays or plain values, by input name, of a body that has been read. It may refuse it."""
+
+_DESCRIBED_VERSIONS = 256
+
+
+class Examples(NamedTuple):
+    """Features for each example, and those that all of them share."""
+
+    examples: Sequence[Mapping[str, Any]]
+    context: Mapping[str, Any]
+
+
+@needs("predict")
+async def predict(call: Call, signature: str | None, decode: Decoder) -> Tensors:
+    """Run a signature. One that writes commits a revision, and needs the write role."""
+    _, outputs = await _run(call, signature, lambda loaded: loaded.accept(decode(loaded)))
+    return outputs
+
+
+@needs("predict")
+async def classify(call: Call, signature: str | None, given: Examples) -> tuple[Array, Array]:
+    """Labels and scores, each of shape [examples, classes]."""
+    loaded, outputs = await _run_examples(call, signature, given)
+    return door.classification(loaded, outputs, len(given.examples))
+
+
+@needs("predict")
+async def regress(call: Call, signature: str | None, given: Examples) -> Array:
+    loaded, outputs = await _run_examples(call, signature, given)
+    return door.regression(loaded, outputs, len(given.examples))
+
+
+@needs("predict")
+async def require_ready(call: Call) -> None:
+    """Raise the reason why the version cannot predict, if it cannot."""
+    engine = await call.service.predictor.engine(await _servable(call))
+    if engine.failure is not None:
+        raise type(engine.failure)(str(engine.failure), engine.failure.details)
+
+
+@needs("predict")
+async def describe(call: Call, name: str) -> tuple[Signature, Collection[int]]:
+    """One signature, and the versions of the model that are available."""
+    head = await _servable(call)
+    signatures = (await source_at(call, head)).signatures
+    if name not in signatures:
+        raise InvalidArgumentError(
+            f"model {head.model!r} has no signature {name!r}; choose with "
+            f"signature_name among: {', '.join(signatures) or 'none'}"
+        )
+    versions = (info for model in await known_models(call, head.model) for info in model.versions)
+    return signatures[name], [info.version for info in versions if info.state == "AVAILABLE"]
+
+
+@needs("predict")
+async def signature_defs(call: Call) -> dict[str, Any]:
+    """TensorFlow's SignatureDefs by name, in protobuf's JSON form."""
+    head = await _servable(call)
+    described, key = call.service.signature_defs, (head.model, head.born)
+    found = described.get(key)
+    if found is None:
+        found = await call.read(_signature_defs, await source_at(call, head))
+        if len(described) >= _DESCRIBED_VERSIONS:
+            del described[next(iter(described))]
+        described[key] = found
+    return found
+
+
+def _signature_defs(source: Source) -> dict[str, Any]:
+    found: Any = meta_graph(source).signature_def if graph_file(source) else {}
+    options: Any = {"preserving_proto_field_name": True}
+    return {
+        name: MessageToDict(signature, always_print_fields_with_no_presence=True, **options)
+        for name, signature in sorted(found.items())
+    }
+
+
+async def _servable(call: Call) -> Head:
+    """The revision that answers, or TensorFlow Serving's error for there being none."""
+    address = call.address
+    try:
+        head = await head_of(call)
+    except NotFoundError as error:
+        if address.label is not None:
+            raise InvalidArgumentError(
+                f"Unrecognized servable version label: {address.label}; {error}"
+            ) from None
+        raise _no_servable(address.model, address.version, str(error)) from None
+    # A pinned label is there to keep its revision in use, whatever came after.
+    if head.state == "AVAILABLE" or (head.pinned and head.state == "END"):
+        return head
+    raise _no_servable(head.model, head.version, f"its state is {head.state}")
+
+
+def _no_servable(model: str, version: int | None, why: str) -> NotFoundError:
+    wanted = f"Latest({model})" if version is None else f"Specific({model}, {version})"
+    return NotFoundError(f"Servable not found for request: {wanted}; {why}")
+
+
+async def _run_examples(
+    call: Call, signature: str | None, given: Examples
+) -> tuple[LoadedSignature, Tensors]:
+    def inputs_for(loaded: LoadedSignature) -> Tensors:
+        return door.example_inputs(loaded, door.serialize(given.context, given.examples))
+
+    # Each example gets its own copy of the context, so a small body can stand for a huge input.
+    copies = len(str(given.context)) * len(given.examples)
+    call.service.limits.check_size(copies, "the context, once for each example,", "max_json_bytes")
+    call.hold(copies)
+    return await _run(call, signature, inputs_for)
+
+
+async def _run(
+    call: Call, signature: str | None, inputs_for: Callable[[LoadedSignature], Tensors]
+) -> tuple[LoadedSignature, Tensors]:
+    with suppress(StaleEngineError):  # It applied nothing, and the next try gets a new engine.
+        return await _run_once(call, signature, inputs_for)
+    return await _run_once(call, signature, inputs_for)
+
+
+async def _run_once(
+    call: Call, signature: str | None, inputs_for: Callable[[LoadedSignature], Tensors]
+) -> tuple[LoadedSignature, Tensors]:
+    predictor = call.service.predictor
+    head = await _servable(call)
+    engine = await predictor.engine(head)
+    loaded = engine.signature(signature)
+    if loaded.writes:
+        call.require("write")
+        if head.pinned:
+            raise FailedPreconditionError(
+                f"signature {loaded.name!r} writes variables, but label {call.address.label!r} "
+                f"pins revision {head.revision}; call version {head.version} instead"
+            )
+    inputs = await call.sized(call.held, inputs_for, loaded)
+    if loaded.writes:
+        key = call.idempotency_key
+        revision, outputs = await predictor.run_and_commit(engine, loaded, inputs, key)
+    else:
+        revision, outputs = await predictor.run(engine, loaded, inputs)
+    call.answered_at = Committed(head.version, revision)
+    return loaded, outputs

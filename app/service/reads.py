@@ -1,0 +1,182 @@
+"""Actions that read variables and files, each from one revision."""
+
+import math
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from ... import loader
+from ...storage.backend import StoredRevision
+from ...tensor import NotFoundError, VariableInfo
+from ...tensor.buffers import Buffer
+from ...tensor.dtypes import Array
+from ...tensor.selection import Selection
+from ...tensor.source import about
+from ...tensor.spec import Shape
+from ._waiting import head_of, source_at, source_of
+from .call import Call, needs
+
+T = TypeVar("T", Array, Buffer)
+
+_FEW_PARTS = 16
+_STRING_BYTES = 64
+_SMALL_PART_BYTES = 256 << 10
+_STREAMED_FROM = 8 << 20
+
+
+class Wanted(NamedTuple):
+    """A variable by any of its names, and a slice or rows of it as the caller wrote them."""
+
+    name: str
+    slice: str | None = None
+    indices: Any = None
+
+
+class Part(NamedTuple):
+    """A selection that is known to exist. `size` is in bytes, and a guess for strings."""
+
+    info: VariableInfo
+    selection: Selection
+    shape: Shape
+    size: int
+
+    @property
+    def certain_copy(self) -> int:
+        """The bytes that reading it copies at least. A large slice may be the store's memory."""
+        is_gather = self.selection.indices is not None
+        return self.size if is_gather else min(self.size, _SMALL_PART_BYTES)
+
+
+class Reading(NamedTuple):
+    """Parts that have passed the checks and the limits, and have not been read yet."""
+
+    call: Call
+    source: StoredRevision
+    parts: list[Part]
+
+    async def values(self) -> list[Array]:
+        if len(self.parts) <= _FEW_PARTS:
+            return [await self._value(part) for part in self.parts]
+        self.call.hold(sum(part.size - part.certain_copy for part in self.parts))
+        return await self.call.read(lambda: [self._read(part) for part in self.parts])
+
+    async def value_or_pieces(self) -> Array | AsyncIterator[Array]:
+        """The only part. A large whole variable comes flat and in pieces, if that saves a copy."""
+        (part,) = self.parts
+        is_large = part.selection.is_whole and part.size > _STREAMED_FROM
+        if not is_large or not part.info.dtype.itemsize:
+            return await self._value(part)
+        value = self._peek(part)
+        if value is not None:
+            return value
+        self.call.hold(_STREAMED_FROM)
+        return await _streamed(self.call, self.source.pieces(part.info.name))
+
+    async def _value(self, part: Part) -> Array:
+        value = self._peek(part)
+        if value is not None:
+            return value
+        self.call.hold(part.size - part.certain_copy)
+        if not part.selection.is_whole:
+            return await self.call.read(self._read, part)
+        # Requests for one cold value share one load.
+        _, loaded = self.call.service.backend.snapshot(self.source).load_variable(part.info.name)
+        return await loaded
+
+    def _peek(self, part: Part) -> Array | None:
+        value = self.source.peek(part.info.name, part.selection)
+        self.call.service.metrics.count_read(was_in_memory=value is not None)
+        return value
+
+    def _read(self, part: Part) -> Array:
+        selection = part.selection
+        return self.source.read(part.info.name, slice=selection.slice, indices=selection.indices)
+
+
+@needs("read")
+async def select(call: Call, wanted: Sequence[Wanted]) -> Reading:
+    limits = call.service.limits
+    limits.check_count(len(wanted), "reads")
+    source = await source_of(call)
+    parts: list[Part] = []
+    for item in wanted:
+        info = source.variables[item.name]
+        with about(info.name):
+            selection = Selection.of(item.slice, item.indices)
+            shape = selection.shape_in(info.shape)
+        size = math.prod(shape) * (info.dtype.itemsize or _STRING_BYTES)
+        parts.append(Part(info, selection, shape, size))
+    copied = sum(part.certain_copy for part in parts)
+    limits.check_size(copied, "what this read gathers", "max_body_bytes")
+    call.hold(copied)
+    return Reading(call, source, parts)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One page of a revision's variables. `next` is the name that the following page is after."""
+
+    source: StoredRevision
+    store: str
+    names: list[str]
+    digests: dict[str, str] | None
+    next: str | None
+
+
+@needs("read")
+async def list_variables(
+    call: Call, *, prefix: str, after: str, limit: int | None, with_digests: bool
+) -> Listing:
+    head = await head_of(call)
+    source = await source_at(call, head)
+
+    def listing() -> Listing:
+        names = sorted(name for name in source if name.startswith(prefix) and name > after)
+        page = names[:limit]
+        digests = {name: source.digest(name) for name in page} if with_digests else None
+        last = page[-1] if len(page) < len(names) else None
+        return Listing(source, call.service.backend.history_of(head), page, digests, last)
+
+    return await (call.job(listing) if with_digests else call.read(listing))
+
+
+@needs("read")
+async def attachment(call: Call, path: str) -> tuple[int, AsyncIterator[Buffer]]:
+    """The size and the bytes of one of the version's other files."""
+    file = (await source_of(call)).attachments.get(path)
+    if file is None:
+        raise NotFoundError(f"no attachment {path!r}; the variable list names them")
+    return file.size, await _streamed(call, iter(file.chunks()))
+
+
+@needs("read")
+async def archive(call: Call) -> tuple[StoredRevision, AsyncIterator[Buffer]]:
+    """The revision, and a tar of it."""
+    source = await source_of(call)
+
+    def chunks() -> Iterator[Buffer]:
+        # A tar has no stated length, so damage must show while it can still be told as an error.
+        for name in source:
+            for _ in source.pieces(name):
+                pass
+        yield from loader.archive(source)
+
+    return source, await _streamed(call, chunks())
+
+
+async def _streamed(call: Call, items: Iterator[T]) -> AsyncIterator[T]:
+    """Items whose making takes work. A failure to make the first is raised here.
+
+    It stays one ahead, so that damage that shows only at the end keeps back the last item.
+    """
+
+    def take() -> T | None:
+        return next(items, None)
+
+    async def rest(ready: T | None) -> AsyncIterator[T]:
+        while ready is not None:
+            following = await call.job(take)
+            yield ready
+            ready = following
+
+    return rest(await call.job(take))
