@@ -17,7 +17,8 @@ from support.servers import Server
 from varhouse.storage import Store
 from varhouse.storage._difference import difference, touched
 from varhouse.storage._version import StoredRevision
-from varhouse.tensor import InvalidArgumentError, _source, heat_map
+from varhouse.tensor import InvalidArgumentError, heat_map
+from varhouse.tensor import source as source_module
 from varhouse.tensor.memory import as_source
 
 DTYPES = ["f2", "f4", "f8", "i1", "i8", "u8", "?", "c8"]
@@ -31,7 +32,7 @@ DTYPES = ["f2", "f4", "f8", "i1", "i8", "u8", "?", "c8"]
 )
 def test_each_cell_has_the_figures_of_its_block(array, rows, columns, piece_bytes):
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="error"):
-        patch.setattr(_source, "_PIECE_BYTES", piece_bytes)
+        patch.setattr(source_module, "_PIECE_BYTES", piece_bytes)
         found = heat_map(as_source({"v": array}), "v", rows=rows, columns=columns)
 
     with np.errstate(invalid="ignore"):
