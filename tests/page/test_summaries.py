@@ -65,7 +65,7 @@ def test_a_heat_map_takes_little_memory_whatever_the_shape(shape):
     finally:
         tracemalloc.stop()
     assert (found.non_finite[-1, -1], found.non_finite.sum()) == (1, 1)
-    assert peak < 20 * _source._PIECE_BYTES  # As float32 it would take 32 pieces.
+    assert peak < 20 * source_module._PIECE_BYTES  # As float32 it would take 32 pieces.
 
 
 @pytest.mark.parametrize("array", [np.array([b"a"], object), np.zeros((0, 3))])
