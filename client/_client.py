@@ -1,10 +1,12 @@
 """The connection to one server."""
 
 import os
+from collections.abc import Mapping
 from typing import Self
 
-from ..runtime import Label, ModelInfo, VersionInfo
+from ..runtime import ModelInfo
 from ..runtime.registry import Registry
+from . import _records
 from ._model import RemoteModel
 from ._transport import Transport
 
@@ -13,8 +15,12 @@ class Client:
     """Threads may share one client; async code awaits its futures.
 
     `timeout` is the most seconds of silence to bear, beyond what a call asks the server to wait.
-    A request is tried up to `retries` more times, and never applies a write twice. `ca_file`
-    holds the certificates to trust, and `cache_bytes` bounds what futures keep.
+    A request is tried up to `retries` more times, and never applies a write twice. `cache_bytes`
+    bounds what futures keep.
+
+    `ca_file` holds the certificates to trust, `cert_file` and `key_file` the client's own, and
+    `headers` go with every request. `proxy` is a URL, or "" for none; by default HTTP_PROXY,
+    HTTPS_PROXY, ALL_PROXY and NO_PROXY decide.
     """
 
     def __init__(
@@ -26,8 +32,22 @@ class Client:
         timeout: float = 60,
         retries: int = 4,
         cache_bytes: int | None = None,
+        cert_file: str | os.PathLike[str] | None = None,
+        key_file: str | os.PathLike[str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        proxy: str | None = None,
     ) -> None:
-        self._transport = Transport(url, token, ca_file, timeout, retries)
+        self._transport = Transport(
+            url,
+            token,
+            ca_file,
+            timeout,
+            retries,
+            cert_file=cert_file,
+            key_file=key_file,
+            headers=headers,
+            proxy=proxy,
+        )
         self._registry = Registry(cache_bytes)
 
     def model(
@@ -37,14 +57,8 @@ class Client:
         return RemoteModel(self._transport, self._registry, name, version, label)
 
     def models(self) -> list[ModelInfo]:
-        return [
-            ModelInfo(
-                model["name"],
-                [VersionInfo(**version) for version in model["versions"]],
-                {name: Label(**label) for name, label in model["labels"].items()},
-            )
-            for model in self._transport.json("GET", "/v1/models")["models"]
-        ]
+        listed = self._transport.json("GET", "/v1/models")["models"]
+        return [_records.model_info(item) for item in listed]
 
     def close(self) -> None:
         self._registry.abandon()

@@ -5,22 +5,22 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from datetime import datetime
 from typing import IO, Any
 
-from ..runtime import Change, Changes, Model, Revision, Snapshot
+from .. import loader
+from ..runtime import Changes, Model, Revision, Snapshot
 from ..runtime.model import WAIT_SECONDS, part_of
 from ..runtime.names import check_address, check_name
 from ..runtime.registry import Registry
 from ..tensor import DType, InvalidArgumentError, Operation
-from ..tensor.delta import Delta
 from ..tensor.dtypes import Array
 from ..tensor.memory import as_source
-from ..tensor.records import info_from_json
 from ..tensor.selection import Selection, SliceLike
 from ..tensor.source import Progress, about
 from ..tensor.values import is_typed, to_array
 from ..wire.binary import CHUNK, RAW
+from . import _records
+from ._at import At
 from ._predict import Prediction, infer
 from ._remote import RemoteRevision, read_parts
 from ._transport import Transport, new_key
@@ -29,7 +29,7 @@ _IMPORT_SECONDS = 3600
 
 
 class RemoteModel(Model):
-    """Everything that a `Model` offers, and predictions."""
+    """Everything that a `Model` offers, and predictions. It works until its client is closed."""
 
     def __init__(
         self,
@@ -44,8 +44,10 @@ class RemoteModel(Model):
         super().__init__(name, version, label)
         self._transport, self._registry = transport, registry
         self._root = self._path = f"/v1/models/{name}"
-        if version is not None or label is not None:
-            self._path += f"/labels/{label}" if label else f"/versions/{version:d}"
+        if label is not None:
+            self._path += f"/labels/{label}"
+        elif version is not None:
+            self._path += f"/versions/{version:d}"
 
     def snapshot(
         self,
@@ -54,7 +56,7 @@ class RemoteModel(Model):
         *,
         timeout: float = WAIT_SECONDS,
     ) -> Snapshot:
-        query = _at(revision, min_revision, timeout)
+        query = At(revision, min_revision, timeout).query
         listing = self._transport.json("GET", f"{self._path}/variables", query, wait=timeout)
         source = RemoteRevision(self._transport, self._root, listing)
         return Snapshot._sharing(source, self._registry, (listing["store"], self.name))  # pyright: ignore[reportPrivateUsage]
@@ -71,9 +73,9 @@ class RemoteModel(Model):
     ) -> Array:
         with about(name):
             parts = [(name, Selection.of(slice, indices))]
-        return read_parts(self._transport, self._path, parts, _at(revision, min_revision, timeout))[
-            0
-        ]
+        at = At(revision, min_revision, timeout)
+        (value,) = read_parts(self._transport, self._path, parts, at)
+        return value
 
     def read_many(
         self,
@@ -84,7 +86,7 @@ class RemoteModel(Model):
         timeout: float = WAIT_SECONDS,
     ) -> list[Array]:
         parts = list(map(part_of, reads))
-        return read_parts(self._transport, self._path, parts, _at(revision, min_revision, timeout))
+        return read_parts(self._transport, self._path, parts, At(revision, min_revision, timeout))
 
     def predict(
         self,
@@ -99,7 +101,7 @@ class RemoteModel(Model):
         A signature may write, so a request that has been sent is not tried again.
         """
         path = self._path.replace("/v1/", "/v2/", 1)
-        return infer(self._transport, path, inputs, signature, _at(None, min_revision, timeout))
+        return infer(self._transport, path, inputs, signature, At(None, min_revision, timeout))
 
     def commit(
         self,
@@ -110,10 +112,13 @@ class RemoteModel(Model):
         set_label: str | None = None,
         idempotency_key: str | None = None,
     ) -> int:
-        body = {"operations": list(map(_step, operations)), "if_revision": if_revision}
-        return self._write(
-            "commit", body | {"message": message, "set_label": set_label}, idempotency_key
-        )
+        body = {
+            "operations": [_step(operation) for operation in operations],
+            "if_revision": if_revision,
+            "message": message,
+            "set_label": set_label,
+        }
+        return self._write("commit", body, idempotency_key)
 
     def revert(self, revision: int, *, if_revision: int | None = None, message: str = "") -> int:
         body = {"revision": revision, "if_revision": if_revision, "message": message}
@@ -123,18 +128,19 @@ class RemoteModel(Model):
         if key is not None and not (key.isascii() and key.isprintable()):
             raise InvalidArgumentError(f"expected an idempotency key of ASCII, found {key!r}")
         path = f"{self._path}:{verb}"
-        return self._transport.exchange("POST", path, None, body, key=key or new_key())["revision"]
+        if not key:
+            key = new_key()
+        return self._transport.exchange("POST", path, None, body, key=key)["revision"]
 
     def revisions(self, *, before: int | None = None, limit: int = 100) -> list[Revision]:
         query = {"before": before, "limit": limit}
         found = self._transport.json("GET", f"{self._path}/revisions", query)["revisions"]
-        return [Revision(**item | {"time": datetime.fromisoformat(item["time"])}) for item in found]
+        return [_records.revision(item) for item in found]
 
     def changes(self, since: int, *, store: str | None = None, timeout: float = 0) -> Changes:
         query = {"since": since, "store": store, "timeout": timeout, "format": "raw"}
         found = self._transport.exchange("GET", f"{self._path}/changes", query, wait=timeout)
-        steps = list(map(_change, found["changes"]))
-        return Changes(found["store"], found["version"], found["revision"], found["reset"], steps)
+        return _records.changes(found)
 
     def set_label(
         self, label: str, *, version: int | None = None, revision: int | None = None
@@ -153,13 +159,12 @@ class RemoteModel(Model):
         *,
         progress: Progress | None = None,
     ) -> int:
-        from .. import loader
-
         # Packed beforehand, so that damage shows before anything is sent, and a retry can resend.
         with ExitStack() as opened, tempfile.TemporaryFile() as packed:
             if isinstance(source, str | os.PathLike):
                 source = opened.enter_context(loader.open(source, mmap=False))
-            packed.writelines(() if source is None else loader.archive(as_source(source)))
+            if source is not None:
+                packed.writelines(loader.archive(as_source(source)))
             headers = {"content-type": RAW, "content-length": str(packed.tell())}
             return self._transport.json(
                 "POST",
@@ -178,6 +183,8 @@ class RemoteModel(Model):
 
 @dataclass
 class _Resendable:
+    """A file as a body, which each attempt sends from its start."""
+
     file: IO[bytes]
     progress: Progress | None
 
@@ -187,11 +194,6 @@ class _Resendable:
             yield chunk
             if self.progress:
                 self.progress(len(chunk))
-
-
-def _at(revision: int | None, min_revision: int | None, timeout: float) -> dict[str, Any]:
-    waits = None if timeout == WAIT_SECONDS else timeout
-    return {"revision": revision, "min_revision": min_revision, "timeout": waits}
 
 
 def _step(operation: Operation) -> dict[str, Any]:
@@ -209,9 +211,3 @@ def _step(operation: Operation) -> dict[str, Any]:
             "validate_shape": None if operation.validate_shape else False,
         }
     return {key: value for key, value in step.items() if value is not None}
-
-
-def _change(item: dict[str, Any]) -> Change:
-    info = item["variable"] and info_from_json(item["name"], item["variable"])
-    delta = Delta(item["indices"], item["values"]) if item["kind"] == "delta" else None
-    return Change(item["name"], item["revision"], info, delta, item.get("value"))

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..runtime.model import WAIT_SECONDS
 from ..tensor import InvalidArgumentError
 from ..tensor.dtypes import Array
 from ..wire.binary import HEADER_LENGTH, split_frame
+from ._at import At
 from ._transport import Transport, read_body
 
 
@@ -22,15 +22,15 @@ def infer(
     path: str,
     inputs: Mapping[str, Any],
     signature: str | None,
-    query: Mapping[str, Any],
+    at: At,
 ) -> Prediction:
     from ..wire.inference import decode_answer, encode_request  # Only predictions need pydantic.
 
     if not isinstance(inputs, Mapping):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise InvalidArgumentError('expected inputs by alias, such as {"item": ids}')
     body, headers = encode_request(inputs, signature)
-    wait = query["timeout"] or WAIT_SECONDS
-    with transport.request("POST", f"{path}/infer", query, body, headers, wait=wait) as response:
+    wait = at.timeout  # Also for the model to load.
+    with transport.request("POST", f"{path}/infer", at.query, body, headers, wait=wait) as response:
         data = read_body(response)
         header_length = response.headers.get(HEADER_LENGTH, str(len(data)))
     answer, outputs = decode_answer(*split_frame(data, header_length))

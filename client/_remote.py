@@ -1,5 +1,6 @@
 """One revision on a server, as a Source."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -14,32 +15,43 @@ from ..tensor.selection import Selection
 from ..tensor.source import piece_length
 from ..tensor.variables import Variables
 from ..wire.binary import raw_spec
+from ._at import At
 from ._transport import Transport, read_body
+
+_PLAIN_NAME = re.compile(r"\w[\w.:-]*(/\.?\w[\w.:-]*)*", re.ASCII)
+_LONGEST_PLAIN_NAME = 500
 
 
 def _fits_a_path(name: str) -> bool:
-    return 0 < len(name) < 500 and name.isprintable() and name not in (".", "..")
+    """Whether every proxy leaves the name alone in a path. Any other travels in a body.
+
+    They decode escapes, merge slashes and resolve dots, which can spell another variable's name.
+    """
+    return len(name) < _LONGEST_PLAIN_NAME and _PLAIN_NAME.fullmatch(name) is not None
 
 
 def read_parts(
     transport: Transport,
     path: str,
     parts: Sequence[tuple[str, Selection]],
-    query: Mapping[str, Any],
+    at: At,
 ) -> list[Array]:
-    query, wait = {**query, "format": "raw"}, query.get("timeout") or 0
-    if len(parts) == 1 and parts[0][1].indices is None and _fits_a_path(parts[0][0]):
-        name, selection = parts[0]
-        target = f"{path}/variables/{quote(name, safe='')}"
-        query["slice"] = selection.slice_text
-        with transport.request("GET", target, query, wait=wait) as response:
-            return [from_buffer(read_body(response), *raw_spec(response.headers))]
+    query = at.query | {"format": "raw"}
+    if len(parts) == 1:
+        ((name, selection),) = parts
+        if selection.indices is None and _fits_a_path(name):
+            query["slice"] = selection.slice_text
+            target = f"{path}/variables/{name}"
+            with transport.request("GET", target, query, wait=at.wait) as response:
+                return [from_buffer(read_body(response), *raw_spec(response.headers))]
     reads = [{"name": name, "slice": s.slice_text, "indices": s.indices} for name, s in parts]
-    answer = transport.exchange("POST", f"{path}:read", query, {"variables": reads}, wait=wait)
+    answer = transport.exchange("POST", f"{path}:read", query, {"variables": reads}, wait=at.wait)
     return [item["value"] for item in answer["variables"]]
 
 
 class RemoteRevision(DescribedSource):
+    """A listing, with values fetched on demand through its client. Threads may share it."""
+
     def __init__(self, transport: Transport, model_path: str, listing: dict[str, Any]) -> None:
         self._transport, self._listing = transport, listing
         self.format, self.tags = listing["format"], tuple(listing["tags"])
@@ -66,7 +78,9 @@ class RemoteRevision(DescribedSource):
         }
 
     def _read(self, info: VariableInfo, selection: Selection) -> Array:
-        return read_parts(self._transport, self._path, [(info.name, selection)], self._at)[0]
+        at = At(self.revision)
+        (value,) = read_parts(self._transport, self._path, [(info.name, selection)], at)
+        return value
 
     def pieces(self, name: str) -> Iterator[Array]:
         info = self.variables[name]
@@ -74,7 +88,7 @@ class RemoteRevision(DescribedSource):
         if info.size <= step or not info.dtype.itemsize or not _fits_a_path(info.name):
             yield from super().pieces(name)
             return
-        target = f"{self._path}/variables/{quote(info.name, safe='')}"
+        target = f"{self._path}/variables/{info.name}"
         with self._transport.request("GET", target, self._at | {"format": "raw"}) as response:
             for start in range(0, info.size, step):
                 count = min(step, info.size - start)
@@ -93,6 +107,6 @@ class RemoteRevision(DescribedSource):
         return {item["name"]: item["digest"] for item in answer["variables"]}
 
     def _download(self, path: str) -> Iterator[Buffer]:
-        target = f"{self._path}/attachments/{quote(path, safe='')}"
+        target = f"{self._path}/attachments/{quote(path)}"
         with self._transport.request("GET", target, self._at) as response:
             yield from response.chunks()

@@ -1,14 +1,14 @@
 """Requests as the client makes them: timeouts, safe retries, and the server's errors as ours."""
 
-import os
 import ssl
 import time
 import uuid
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from itertools import count, islice
 from typing import Any
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import urlencode
 
 import numpy as np
 import orjson
@@ -17,42 +17,41 @@ from ..tensor import DeadlineExceededError, InvalidArgumentError, UnavailableErr
 from ..tensor.buffers import Buffer, aligned_empty
 from ..wire.binary import HEADER_LENGTH, Body, decode_framed, encode_framed, split_frame
 from ..wire.errors import error_from_json
-from ._http import Connections, NotSentError, Response
+from ._connections import Connections, NotSentError
+from ._foreign import foreign_error
+from ._headers import common_headers
+from ._response import Response
+from ._route import Certificates, Location, Path, Route
 
 _PASSING_STATUSES = (429, 502, 503)
+_LONGEST_BACKOFF_SECONDS = 2
+_ERROR_CHUNKS = 64
 _ALIGNED_FROM = 1 << 19
 
 
 class Transport:
+    """Sends the requests of one `Client`, which owns it and has the arguments. Threads share it."""
+
     def __init__(
         self,
         url: str,
         token: str | None,
-        ca_file: str | os.PathLike[str] | None,
+        ca_file: Path | None,
         timeout: float,
         retries: int,
+        *,
+        cert_file: Path | None = None,
+        key_file: Path | None = None,
+        headers: Mapping[str, str] | None = None,
+        proxy: str | None = None,
     ) -> None:
-        try:
-            parts = urlsplit(url.strip())
-            port = parts.port or {"http": 80, "https": 443}[parts.scheme]
-            host = parts.netloc.encode("idna").decode()
-            if parts.scheme not in ("http", "https") or not parts.hostname or "@" in host:
-                raise ValueError
-        except (ValueError, KeyError):
-            raise InvalidArgumentError(
-                "expected a server's URL, such as http://127.0.0.1:8501"
-            ) from None
-        self._url, self._retries = url, retries
-        self._prefix, self._headers = quote(parts.path.rstrip("/"), "/%"), {"host": host}
-        if token:
-            if not (token.strip().isascii() and token.strip().isprintable()):
-                raise InvalidArgumentError("expected a token of printable ASCII; check it")
-            self._headers["authorization"] = f"Bearer {token.strip()}"
-        try:
-            tls = ssl.create_default_context(cafile=ca_file) if parts.scheme == "https" else None
-        except OSError as error:
-            raise InvalidArgumentError(f"expected PEM certificates in {ca_file}: {error}") from None
-        self._connections = Connections(parts.hostname, port, tls, timeout)
+        server = Location.parse(url)
+        if server is None or server.credentials is not None:
+            raise InvalidArgumentError("expected a server's URL, such as http://127.0.0.1:8501")
+        self._route = Route(server, proxy, Certificates(ca_file, cert_file, key_file))
+        self._headers = self._route.headers | common_headers(token, headers or {})
+        self._timeout, self._retries = timeout, retries
+        self._connections = Connections(self._route, timeout)
 
     @contextmanager
     def request(
@@ -70,39 +69,46 @@ class Transport:
         A `body` must be repeatable and, unless it is a Body, have its length in `headers`.
         """
         fields = {key: value for key, value in (query or {}).items() if value is not None}
-        line = f"{method} {self._prefix}{path}" + (f"?{urlencode(fields)}" if fields else "")
+        line = f"{method} {self._route.prefix}{path}" + (f"?{urlencode(fields)}" if fields else "")
         headers = {**self._headers, **(headers or {})}
         if isinstance(body, Body):
             headers["content-length"] = str(body.size)
         writes = method != "GET" and not path.endswith(":read")
-        repeatable = not writes or "idempotency-key" in headers
+        is_repeatable = not writes or "idempotency-key" in headers
         for attempt in count():
             may_retry = attempt < self._retries
+            pause = min(0.1 * (2 ** min(attempt, 10) - 1), _LONGEST_BACKOFF_SECONDS)
             try:
                 with self._connections.request(line, headers, body or (), wait) as response:
-                    if response.status == 200:
-                        may_retry = False
+                    if _is_success(response):
+                        may_retry = False  # The caller may have used part of it.
                         yield response
                         return
-                    text = b"".join(islice(response.chunks(), 64))
+                    refusal = self._refusal(response)
             except VarhouseError:
                 raise
+            except NotSentError as error:
+                cause = error.__cause__ or error
+                if not may_retry or _is_lasting(cause):
+                    raise self._failure(cause, in_doubt=writes and attempt > 0) from error
             except OSError as error:
-                is_unsent = isinstance(error, NotSentError)
-                cause = (error.__cause__ or error) if is_unsent else error
-                is_untrusted = is_unsent and isinstance(cause, ssl.SSLError)
-                if not (may_retry and (repeatable or is_unsent)) or is_untrusted:
-                    raise self._failure(cause, writes and (attempt > 0 or not is_unsent)) from error
+                if not (may_retry and is_repeatable) or _is_lasting(error):
+                    raise self._failure(error, in_doubt=writes) from error
             else:
-                if not (may_retry and repeatable and response.status in _PASSING_STATUSES):
-                    raise error_from_json(response.status, text)
-            time.sleep(min(0.1 * (2**attempt - 1), 2))
+                if not (may_retry and is_repeatable and response.status in _PASSING_STATUSES):
+                    raise refusal
+                asked = _retry_after(response)
+                if asked > self._timeout:
+                    why = f"it asks to wait {asked:.0f} s, which is past the client's timeout"
+                    raise type(refusal)(f"{refusal} ({why})", refusal.details)
+                pause = max(pause, asked)
+            time.sleep(pause)
 
     def json(
         self, method: str, path: str, query: Mapping[str, Any] | None = None, **options: Any
     ) -> Any:
         with self.request(method, path, query, **options) as response:
-            return orjson.loads(read_body(response))
+            return self._json(response)
 
     def exchange(
         self,
@@ -120,19 +126,61 @@ class Transport:
             headers["idempotency-key"] = key
         with self.request(method, path, query, body, headers, wait=wait) as response:
             if HEADER_LENGTH not in response.headers:
-                return orjson.loads(read_body(response))
+                return self._json(response)
             return decode_framed(*split_frame(read_body(response), response.headers[HEADER_LENGTH]))
 
     def close(self) -> None:
         self._connections.close()
 
-    def _failure(self, cause: BaseException, in_doubt: bool) -> Exception:
+    def _json(self, response: Response) -> Any:
+        data = read_body(response)
+        try:
+            return orjson.loads(data)
+        except ValueError:
+            raise foreign_error(str(self._route), 200, response.headers, bytes(data)) from None
+
+    def _refusal(self, response: Response) -> VarhouseError:
+        text = b"".join(islice(response.chunks(), _ERROR_CHUNKS))
+        ours = error_from_json(response.status, text)
+        if ours is not None:
+            return ours
+        return foreign_error(str(self._route), response.status, response.headers, text)
+
+    def _failure(self, cause: BaseException, *, in_doubt: bool) -> VarhouseError:
         doubt = "; a write that was sent may have been applied" if in_doubt else ""
         if isinstance(cause, TimeoutError):
-            return DeadlineExceededError(f"{self._url} did not answer in time{doubt}")
-        if isinstance(cause, ssl.SSLError):
-            return UnavailableError(f"cannot trust {self._url}: {cause}; check the URL and CA file")
-        return UnavailableError(f"cannot reach {self._url}: {cause}; is it running?{doubt}")
+            return DeadlineExceededError(f"{self._route} did not answer in time{doubt}")
+        if _is_lasting(cause):
+            return UnavailableError(
+                f"cannot talk TLS with {self._route}: {cause}; check the URL, the CA file and "
+                f"the client certificate{doubt}"
+            )
+        return UnavailableError(f"cannot reach {self._route}: {cause}; is it running?{doubt}")
+
+
+def _is_success(response: Response) -> bool:
+    """A sign-in page or another site says 200 too, and must not pass for a file of the model."""
+    headers = response.headers
+    is_page = headers.get("content-type", "").startswith(("text/", "application/xhtml"))
+    is_plain = headers.get("content-encoding", "identity") == "identity"
+    return response.status == 200 and is_plain and not is_page
+
+
+def _is_lasting(error: BaseException) -> bool:
+    """Whether TLS was refused, as it would be again, and not just cut off."""
+    return isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError)
+
+
+def _retry_after(response: Response) -> float:
+    """The seconds that an answer asks to wait, which it gives as a number or as a date."""
+    text = response.headers.get("retry-after", "").strip()
+    if text.isascii() and text.isdigit():
+        return float(text)
+    with suppress(ValueError, OverflowError):
+        date = response.headers.get("date")  # Our own clock may differ from theirs.
+        now = time.time() if date is None else parsedate_to_datetime(date).timestamp()
+        return parsedate_to_datetime(text).timestamp() - now
+    return 0
 
 
 def new_key() -> str:
@@ -147,6 +195,7 @@ def read_body(response: Response, size: int | None = None) -> memoryview:
         size = int(response.headers["content-length"])
     is_small = size < _ALIGNED_FROM
     data = memoryview(bytearray(size)) if is_small else aligned_empty((size,), np.dtype("u1")).data
-    if (filled := response.readinto(data)) < size:
+    filled = response.readinto(data)
+    if filled < size:
         raise UnavailableError(f"the answer ended after {filled} of {size} bytes; try again")
     return data.toreadonly()

@@ -21,14 +21,33 @@ CaFile = str | os.PathLike[str] | None
 def revision_at(
     url: str, token: str | None, ca_file: CaFile
 ) -> Generator[tuple[RemoteModel, int | None]]:
-    if not (match := _URL.fullmatch(url.strip())):
+    match = _URL.fullmatch(url.strip())
+    if match is None:
         raise InvalidArgumentError(
             "expected a model's URL, such as http://127.0.0.1:8501/v1/models/NAME, maybe followed "
             f"by /versions/V or /labels/L and by ?revision=N; found {url!r}"
         )
-    version, revision = (match[key] and int(match[key]) for key in ("version", "revision"))
-    with Client(match["server"], token, ca_file=ca_file) as client:
-        yield client.model(match["name"], version=version, label=match["label"]), revision  # pyright: ignore
+    version = int(match["version"]) if match["version"] else None
+    revision = int(match["revision"]) if match["revision"] else None
+    with _client(match["server"], token, ca_file) as client:
+        yield client.model(match["name"], version=version, label=match["label"]), revision
+
+
+def _client(server: str, token: str | None, ca_file: CaFile) -> Client:
+    """With what the environment says of certificates and headers, as no flag should hold them."""
+    headers: dict[str, str] = {}
+    for line in os.environ.get("VARHOUSE_HEADERS", "").strip().splitlines():
+        name, colon, value = line.partition(":")
+        if not colon:
+            raise InvalidArgumentError("expected `Name: value` on each line of VARHOUSE_HEADERS")
+        headers[name.strip()] = value
+    cert_file = key_file = None
+    if server.startswith("https:"):
+        cert_file = os.environ.get("VARHOUSE_CERT_FILE") or None
+        key_file = os.environ.get("VARHOUSE_KEY_FILE") or None
+    return Client(
+        server, token, ca_file=ca_file, cert_file=cert_file, key_file=key_file, headers=headers
+    )
 
 
 @contextmanager

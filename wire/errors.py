@@ -9,7 +9,6 @@ from ..tensor import (
     MismatchError,
     StaleVariableError,
     TooLargeError,
-    UnavailableError,
     VarhouseError,
 )
 
@@ -29,8 +28,8 @@ def error_to_json(error: VarhouseError) -> bytes:
     return orjson.dumps({"error": clean(str(error)), "code": error.code, "details": details})
 
 
-def error_from_json(status: int, data: bytes) -> VarhouseError:
-    """The error that the server raised or, for a proxy's answer, one that quotes it."""
+def error_from_json(status: int, data: bytes) -> VarhouseError | None:
+    """The error that the server raised, or None if this is not one of its answers."""
     try:
         fields = orjson.loads(data)
         kind = _ERRORS.get((fields["code"], status), VarhouseError)
@@ -38,5 +37,4 @@ def error_from_json(status: int, data: bytes) -> VarhouseError:
             kind = MismatchError
         return kind(fields["error"], fields["details"])
     except (ValueError, KeyError, TypeError):
-        kind = UnavailableError if status in (502, 503, 504) else VarhouseError
-        return kind(f"expected an answer from varhouse, found HTTP {status}: {data[:200]!r}")
+        return None

@@ -20,12 +20,8 @@ function path({ model, version, revision }, rest, fields) {
   return `v1/models/${model}/versions/${version}${rest}${parameters && "?"}${parameters}`;
 }
 
-/** The name as a path, or null. Browsers, curl and proxies tidy away `.`, `..` and `//`. */
-function spelling(name) {
-  const parts = name.split("/");
-  if (/^\.\.?$/.test(name) || name.search(UNPRINTABLE) >= 0) return null;
-  return parts.map(encodeURIComponent).join(parts.some((p) => /^\.{0,2}$/.test(p)) ? "%2F" : "/");
-}
+/** The name as a path, or null. Proxies decode escapes, and tidy away `.`, `..` and `//`. */
+const spelling = (name) => (/^\w[\w.:-]*(\/\.?\w[\w.:-]*)*$/.test(name) ? name : null);
 
 const summary = (target, route, name) =>
   path(target, `/${route}/${spelling(name) ?? ""}`, spelling(name) ? {} : { name });

@@ -51,8 +51,8 @@ def answering(*answers, retries=0):
 )
 def test_a_body_may_be_delimited_in_any_way(answer):
     with answering(answer) as (model, requests):
-        assert model.read("é w").tolist() == [1, 2, 3]
-    assert requests[0].startswith(b"GET /behind/a%20proxy/v1/models/m/variables/%C3%A9%20w?")
+        assert model.read("a/w:0").tolist() == [1, 2, 3]
+    assert requests[0].startswith(b"GET /behind/a%20proxy/v1/models/m/variables/a/w:0?")
 
 
 @pytest.mark.parametrize(

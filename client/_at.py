@@ -1,0 +1,22 @@
+"""Which revision a request asks for, and how long the server may wait for it."""
+
+from typing import Any, NamedTuple
+
+from ..runtime.model import WAIT_SECONDS
+
+
+class At(NamedTuple):
+    revision: int | None = None
+    min_revision: int | None = None
+    timeout: float = WAIT_SECONDS
+
+    @property
+    def query(self) -> dict[str, Any]:
+        timeout = None if self.timeout == WAIT_SECONDS else self.timeout
+        return {"revision": self.revision, "min_revision": self.min_revision, "timeout": timeout}
+
+    @property
+    def wait(self) -> float:
+        """The silence that the caller has asked for, which the client's timeout comes on top of."""
+        is_asked = self.min_revision is not None or self.timeout != WAIT_SECONDS
+        return self.timeout if is_asked else 0

@@ -1,0 +1,99 @@
+"""HTTP/1.1 over kept-alive sockets.
+
+urllib3 and http.client would each take longer over a small read than the server does.
+"""
+
+import os
+import select
+import socket
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import contextmanager, suppress
+from ssl import SSLEOFError
+from typing import NamedTuple
+
+from ..tensor import VarhouseError
+from ..tensor.buffers import Buffer
+from ._response import Response
+from ._route import Route, encode_head
+
+_IDLE_CONNECTIONS = 64
+_JOINED_BYTES = 1 << 16
+"""Up to this size, a request goes out in one piece."""
+
+
+class NotSentError(OSError):
+    """No connection could be made, so the request had no effect. `__cause__` says why."""
+
+
+class _Idle(NamedTuple):
+    process: int
+    connection: socket.socket
+
+
+class Connections:
+    """Those along one route. The transport owns them and threads share them.
+
+    A forked process makes its own. There is no lock, since `pop` and `append` are atomic.
+    """
+
+    def __init__(self, route: Route, timeout: float) -> None:
+        self._route, self._timeout = route, timeout
+        self._idle: list[_Idle] = []
+
+    @contextmanager
+    def request(
+        self, line: str, headers: Mapping[str, str], body: Iterable[Buffer], wait: float
+    ) -> Generator[Response]:
+        """`headers` must be free of line breaks. The server may be silent `wait` seconds longer."""
+        connection, is_reusable = self._take(), False
+        try:
+            connection.settimeout(self._timeout + wait)
+            # A server that refuses a large body may close early, and its answer says why.
+            with suppress(BrokenPipeError, ConnectionResetError, SSLEOFError):
+                _send(connection, encode_head(line, headers), body)
+            response = Response(connection)
+            yield response
+            is_reusable = response.is_read and response.keeps_connection
+        finally:
+            if is_reusable and len(self._idle) < _IDLE_CONNECTIONS:
+                self._idle.append(_Idle(os.getpid(), connection))
+            else:
+                connection.close()
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().connection.close()
+
+    def _take(self) -> socket.socket:
+        with suppress(IndexError):
+            while True:
+                idle = self._idle.pop()
+                if idle.process == os.getpid() and _is_open(idle.connection):
+                    return idle.connection
+                idle.connection.close()
+        try:
+            return self._route.connect(self._timeout)
+        except VarhouseError:
+            raise
+        except OSError as error:
+            raise NotSentError from error
+
+
+def _is_open(connection: socket.socket) -> bool:
+    """An idle connection with something to read has been closed by the server."""
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    return not poll.poll(0)
+
+
+def _send(connection: socket.socket, head: bytes, body: Iterable[Buffer]) -> None:
+    pending = bytearray(head)
+    for chunk in body:
+        if len(pending) + len(chunk) <= _JOINED_BYTES:
+            pending += chunk
+        else:
+            connection.sendall(pending)
+            connection.sendall(chunk)
+            pending.clear()
+    connection.sendall(pending)
