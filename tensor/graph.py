@@ -35,6 +35,11 @@ class GraphState(ABC):
     def copied(self) -> Mapping[str, str]:
         """The unread weights of which the graph uses a constant copy, with that constant's name."""
 
+    @property
+    @abstractmethod
+    def readers(self) -> Mapping[str, frozenset[str]]:
+        """The names of the operations that read each variable for a signature."""
+
     @abstractmethod
     def differences(self, other: "GraphState") -> list[GraphDifference]:
         """What differs from this graph to `other`. A new export of one model differs in nothing."""

@@ -4,7 +4,7 @@ import builtins
 from dataclasses import dataclass, field
 
 from ...tensor import DataLossError, DType
-from .schema import Message
+from .schema import Message, parse
 from .tensor_proto import known_shape, proto_chunks
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
@@ -41,15 +41,43 @@ def restore_targets(meta_graph: Message) -> dict[str, list[RestoreTarget]]:
 
     A partitioned key has one target a partition. A key that is no variable, such as a lookup
     table's, has none. `meta_graph` is a MetaGraphDef, TensorFlow's own or the loader's.
+
+    A graph without a saver, such as a TF1 Hub module's, gets the one that TensorFlow would make.
     """
+    if not meta_graph.saver_def.restore_op_name:
+        return _default_targets(meta_graph)
     return _Tracer(meta_graph.graph_def).trace(meta_graph.saver_def.restore_op_name)
+
+
+def listed_variables(meta_graph: Message, collection: str) -> list[Message]:
+    """The VariableDefs in one of a TF1 graph's collections."""
+    if collection not in meta_graph.collection_def:
+        return []
+    listed = meta_graph.collection_def[collection].bytes_list.value
+    return [parse("VariableDef", item, f"the graph's list of {collection}") for item in listed]
 
 
 def node_name(reference: str) -> str:
     return reference.removeprefix("^").partition(":")[0]
 
 
+def _default_targets(meta_graph: Message) -> dict[str, list[RestoreTarget]]:
+    """Each listed variable is stored under its name, and a partition under that of the whole."""
+    ops = {node.name: node.op for node in meta_graph.graph_def.node}
+    targets: dict[str, list[RestoreTarget]] = {}
+    for variable in listed_variables(meta_graph, "variables"):
+        node, whole = node_name(variable.variable_name), variable.save_slice_info_def
+        if ops.get(node) in VARIABLE_OPS:
+            extents = zip(whole.var_offset, whole.var_shape, strict=False)
+            part = tuple(slice(start, start + length) for start, length in extents)
+            target = RestoreTarget(node, ops[node], part or None)
+            targets.setdefault(whole.full_name or node, []).append(target)
+    return targets
+
+
 class _Tracer:
+    """One walk of a restore op, with a bound on its steps."""
+
     def __init__(self, graph: Message) -> None:
         self._graph = _Scope({node.name: node for node in graph.node})
         self._functions = {f.signature.name: f for f in graph.library.function}

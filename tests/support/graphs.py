@@ -164,3 +164,57 @@ def runs_python(path):
     v = variables(weight=1.0)
     call = lambda x: {"y": tf.numpy_function(abs, [x * v["weight"]], tf.float32)}  # noqa: E731
     save(path, v, serving_default=(call, FLOATS))
+
+
+def _word_table(folder, text, name):
+    (folder / name).write_text(text)
+    index = tf.lookup.TextFileIndex
+    lines = tf.lookup.TextFileInitializer(
+        str(folder / name), tf.string, index.WHOLE_LINE, tf.int64, index.LINE_NUMBER
+    )
+    return tf.lookup.StaticHashTable(lines, 0)
+
+
+def words_in_asset(path, text, name):
+    table = _word_table(path.parent, text, name)
+    save(path, {"table": table}, serving_default=(lambda word: table.lookup(word), TEXTS))
+
+
+def hub_module(path, text="ant\nbee\ncat\n", name="words.txt", resource=True):
+    """As TF1 Hub writes one: no saver and no init op, but collections that say what to load."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        word = v1.placeholder(tf.string, [None])
+        rows = v1.get_variable(
+            "rows", [4, 2], partitioner=v1.fixed_size_partitioner(2), use_resource=resource
+        )
+        scale = v1.get_variable("scale", [], use_resource=resource)
+        shift = v1.Variable(0.5, collections=[v1.GraphKeys.LOCAL_VARIABLES])
+        ids = _word_table(path.parent, text, name).lookup(word)
+        vector = tf.gather(tf.convert_to_tensor(rows), ids) * scale + shift
+        session.run(v1.global_variables_initializer())
+        builder = v1.saved_model.Builder(str(path))
+        signature = v1.saved_model.predict_signature_def({"word": word}, {"vector": vector})
+        assets = v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS)
+        builder.add_meta_graph_and_variables(session, [], {"default": signature}, assets)
+        builder.save()
+    edit(path, lambda meta: meta.ClearField("saver_def"))
+
+
+def keras_in_module(path):
+    """A Keras 3 model that `tf.saved_model.save` wrote, whose restore op fills unused copies."""
+    import keras
+
+    text = keras.Input((), dtype="string")
+    ids = keras.layers.TextVectorization(vocabulary=["ant", "bee"], output_sequence_length=1)(text)
+    rows = keras.layers.Embedding(4, 2, name="rows")(ids)
+    model = keras.Model(text, keras.layers.Dense(2)(rows[:, 0]))
+    save(path, {"model": model}, serving_default=(lambda word: {"vector": model(word)}, TEXTS))
+
+
+def edit(path, change):
+    """Rewrite a SavedModel after `change` has had its meta graph."""
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    model = SavedModel.FromString((path / "saved_model.pb").read_bytes())
+    change(model.meta_graphs[0])
+    (path / "saved_model.pb").write_bytes(model.SerializeToString())

@@ -1,0 +1,170 @@
+"""Walk two graphs side by side, from their outputs back, and note where they differ.
+
+What a constant means depends on where it is used, so two that swap places are two differences.
+But once the operations differ, a place proves little. Constants are then compared by their names
+and values, as are those of a signature that only one graph has.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ...tensor.graph import GraphDifference
+from ._used import Used
+from .dataflow import ASSET, INPUT, Edge, Op, Run, natural_order
+
+# These name things, tune speed or describe shapes. None changes a value.
+_IGNORED_ATTRS = {
+    *("shared_name", "container", "use_node_name_sharing", "debug_name", "frame_name", "token"),
+    *("tensor_array_name", "message", "metadata", "seed", "seed2", "allowed_devices"),
+    *("parallel_iterations", "swap_memory", "use_locking", "use_cudnn_on_gpu", "validate_shape"),
+    *("output_shapes", "element_shape", "shape"),
+}
+_TABLE_IMPORTS = ("LookupTableImport", "InitializeTable")
+
+
+class Comparison:
+    """The result of one walk: `differences`, and the `pairs` of operations in the same place."""
+
+    def __init__(self, first: Used, second: Used) -> None:
+        self._first = first
+        self._second = second
+        self._found: dict[GraphDifference, None] = {}
+        self._changed: dict[tuple[Op, Op], str] = {}
+        self.pairs: set[tuple[Op, Op]] = set()
+        self.has_other_operations = False
+        for mine, theirs in _namesakes(first.flow.signatures, second.flow.signatures):
+            self._walk(first.flow.signatures[mine], second.flow.signatures[theirs], mine)
+        trusted = [pair for pair in self.pairs if self._is_trusted(*pair)]
+        for a, b in self._changed.keys() & trusted:
+            self._note(first.difference(a, self._changed[a, b]))
+        self._compare_the_rest(trusted)
+        self.differences = sorted(self._found, key=lambda d: (natural_order(d.name), d.text))
+
+    def _walk(self, mine: Run, theirs: Run, signature: str) -> None:
+        pending: list[tuple[Edge, Edge]] = []
+        for a, b in _namesakes(mine.outputs, theirs.outputs):
+            pending += zip(mine.outputs[a], theirs.outputs[b], strict=False)
+        if len(mine.writes) == len(theirs.writes):
+            pending += zip(map(Edge, mine.writes), map(Edge, theirs.writes), strict=True)
+        else:
+            counts = f"{len(mine.writes)} writes became {len(theirs.writes)}"
+            self._other_operation(f"signature {signature}", counts)
+        aliases = _paired_inputs(mine, theirs)
+        while pending:
+            (a, a_port), (b, b_port) = pending.pop()
+            if a.kind != b.kind:
+                self._other_operation(self._first.name(a), f"{a.kind} became {b.kind}")
+            elif a_port != b_port:
+                self._other_operation(self._first.name(a), f"output {a_port} became {b_port}")
+            elif a.kind == INPUT:
+                if aliases.get(a.name, a.name) != b.name:
+                    self._other_operation(f"input {a.name}", f"{b.name!r} took its place")
+            elif (a, b) not in self.pairs:
+                self.pairs.add((a, b))
+                pending += self._compare(a, b)
+
+    def _compare(self, a: Op, b: Op) -> Iterable[tuple[Edge, Edge]]:
+        """Compare two operations of one kind, and return the inputs to go on with."""
+        if a.kind in ("Const", ASSET):
+            if self._differ(a, b):
+                self._changed[a, b] = self._change(a, b)
+            return ()
+        if len(a.inputs) != len(b.inputs) or len(a.filled_by) != len(b.filled_by):
+            self._other_operation(self._first.name(a), f"{a.kind} has other inputs")
+            return ()
+        if a.kind.startswith(_TABLE_IMPORTS) and self._fill_alike(a, b):
+            self.pairs.update((x.op, y.op) for x, y in zip(a.inputs, b.inputs, strict=True))
+            return ()
+        changed = ", ".join(self._changed_attrs(a, b))
+        if changed:
+            self._changed[a, b] = f"{a.kind} has another value for {changed}"
+        fills = zip(map(Edge, a.filled_by), map(Edge, b.filled_by), strict=True)
+        return [*zip(a.inputs, b.inputs, strict=True), *fills]
+
+    def _differ(self, a: Op, b: Op) -> bool:
+        if a.kind == "Const" and a.attrs.get("value") == b.attrs.get("value"):
+            return False  # Far quicker than decoding them.
+        return self._first.digest(a) != self._second.digest(b)
+
+    def _change(self, a: Op, b: Op) -> str:
+        before, after = self._first.describe(a), self._second.describe(b)
+        return f"{before} has other contents" if before == after else f"{before} became {after}"
+
+    def _changed_attrs(self, a: Op, b: Op) -> Iterator[str]:
+        """An absent attribute has its default. That says something only if both graphs omit all."""
+        keys = set(a.attrs) & set(b.attrs)
+        if self._first.omits_defaults and self._second.omits_defaults:
+            keys = set(a.attrs) | set(b.attrs)
+        for key in sorted(keys - _IGNORED_ATTRS):
+            mine, theirs = a.attrs.get(key), b.attrs.get(key)
+            is_function = mine is not None and (mine.HasField("func") or mine.list.func)
+            if mine != theirs and not is_function and not key.startswith("_"):
+                yield key
+
+    def _fill_alike(self, a: Op, b: Op) -> bool:
+        """Whether two tables get the same entries, which may be listed in any order."""
+        mine, theirs = _entries(self._first, a), _entries(self._second, b)
+        return mine is not None and mine == theirs
+
+    def _is_trusted(self, a: Op, b: Op) -> bool:
+        """Whether a pair is one thing in two graphs, and not two that the walk met by chance."""
+        return not self.has_other_operations or self._first.name(a) == self._second.name(b)
+
+    def _compare_the_rest(self, paired: list[tuple[Op, Op]]) -> None:
+        mine = _unmatched(self._first, {a for a, _ in paired}, self._second)
+        theirs = _unmatched(self._second, {b for _, b in paired}, self._first)
+        for name, op in mine.items():
+            if name in theirs and theirs[name].kind == op.kind:
+                text = self._change(op, theirs.pop(name))
+            else:
+                text = f"{self._first.describe(op)} is only in the first"
+            self._note(self._first.difference(op, text))
+        for op in theirs.values():
+            text = f"{self._second.describe(op)} is only in the second"
+            self._note(self._second.difference(op, text))
+
+    def _other_operation(self, name: str, text: str) -> None:
+        self.has_other_operations = True
+        self._note(GraphDifference(name, "operation", text))
+
+    def _note(self, difference: GraphDifference) -> None:
+        self._found[difference] = None  # Signatures that share code find the same twice.
+
+
+def _namesakes(mine: Iterable[str], theirs: Iterable[str]) -> Iterable[tuple[str, str]]:
+    """Pair signatures or outputs by name or, if they were all renamed, in order."""
+    mine, theirs = sorted(mine, key=natural_order), sorted(theirs, key=natural_order)
+    shared = set(mine) & set(theirs)
+    if not shared and len(mine) == len(theirs):
+        return zip(mine, theirs, strict=True)
+    return [(name, name) for name in mine if name in shared]
+
+
+def _paired_inputs(mine: Run, theirs: Run) -> dict[str, str]:
+    """Keras numbers unnamed inputs anew in each model, so their order counts, not their names."""
+    if len(mine.inputs) != len(theirs.inputs):
+        return {}
+    ordered = sorted(mine.inputs, key=natural_order), sorted(theirs.inputs, key=natural_order)
+    return dict(zip(*ordered, strict=True))
+
+
+def _entries(used: Used, fill: Op) -> dict[object, object] | None:
+    """What a table is filled with, if its keys and its values are flat constants."""
+    if len(fill.inputs) != 3:
+        return None
+    _, keys, values = (used.constant(edge.op) for edge in fill.inputs)
+    if not keys or not values or keys.shape != values.shape or len(keys.shape) != 1:
+        return None
+    if keys.leading.size < keys.size or "opaque" in (keys.dtype.kind, values.dtype.kind):
+        return None
+    repeats = values.leading[-1:].repeat(values.size - values.leading.size)
+    listed = np.concatenate([values.leading, repeats]).tolist()
+    return dict(zip(keys.leading.tolist(), listed, strict=True))
+
+
+def _unmatched(used: Used, paired: set[Op], other: Used) -> dict[str, Op]:
+    """The values that were not paired and that `other` has nowhere, by name."""
+    rest = [op for op in used.values if op not in paired and not used.is_shape(op)]
+    elsewhere = set(map(other.digest, other.values)) if rest else set[object]()
+    return {used.name(op): op for op in rest if used.digest(op) not in elsewhere}

@@ -1,0 +1,69 @@
+"""The value of a graph's Const, however its TensorProto spells it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ...tensor import DType
+from ...tensor.buffers import digest
+from ...tensor.dtypes import Array
+from ...tensor.spec import Shape, format_shape
+from .dataflow import Op
+from .schema import Message
+from .tensor_proto import known_dtype, known_shape, proto_chunks
+
+
+@dataclass
+class Constant:
+    """It decodes its values when they are first needed. One thread at a time uses it."""
+
+    proto: Message
+    where: str
+    dtype: DType
+    shape: Shape
+
+    @staticmethod
+    def of(op: Op) -> "Constant | None":
+        if op.kind != "Const" or "value" not in op.attrs:
+            return None
+        proto, where = op.attrs["value"].tensor, f"constant {op.name!r} of the graph"
+        dtype, shape = known_dtype(proto.dtype, where), known_shape(proto.tensor_shape, where)
+        return Constant(proto, where, dtype, shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def leading(self) -> Array:
+        """The flat values up to the first of those that repeat to the end.
+
+        A few bytes can stand for any number of equal values, so those are never written out.
+        """
+        values = next(proto_chunks(self.proto, self.dtype, self.shape, self.where))
+        if self.size and not values.size:
+            return np.full(1, b"" if self.dtype.kind == "string" else 0, self.dtype.numpy)
+        return without_repeats(values)
+
+    @cached_property
+    def digest(self) -> object:
+        """Equal for two constants just if their dtypes, shapes and bits are."""
+        if self.dtype.kind == "opaque":
+            return self.proto.SerializeToString(deterministic=True)
+        return self.shape, digest(self.dtype, self.leading.shape, [self.leading])
+
+    def __str__(self) -> str:
+        if self.size == 1 and self.dtype.kind not in ("opaque", "string"):
+            return f"{self.dtype}{format_shape(self.shape)} {self.leading[0]!s}"
+        return f"{self.dtype}{format_shape(self.shape)}"
+
+
+def without_repeats(values: Array) -> Array:
+    """Flat values, with the run of equal ones at their end cut down to one."""
+    if not values.size:
+        return values
+    bits = values if values.dtype.hasobject else values.view(f"V{values.itemsize}")
+    others = (bits != bits[-1:])[::-1]
+    return values[: values.size - int(others.argmax()) + 1] if others.any() else values[:1]

@@ -1,0 +1,108 @@
+"""The part of a source's graph that its signatures and initializers use, with readable names."""
+
+import re
+from functools import cached_property
+
+from ...tensor import Source
+from ...tensor.buffers import Hasher
+from ...tensor.graph import GraphDifference
+from . import startup
+from ._constants import Constant
+from .dataflow import ASSET, Dataflow, Op, reach
+from .schema import Message
+
+_MAX_RANK = 8  # No more integers than this make a shape or a list of axes.
+# Ops that keep learnt values in an attribute, where others would take a constant.
+_VALUE_ATTRS = {"Bucketize": "boundaries", "SentencepieceOp": "model", "XlaCallModule": "module"}
+_CAPTURED = re.compile(r"Const(_\d+)?")  # TF2 hoists the tensors that functions capture.
+_TABLE_USE = re.compile(r"(^|/)(\w*_Lookup(_\d+)?/)?\w*LookupTable\w+$")
+
+
+class Used:
+    """A GraphState owns it. It only ever adds to its caches, so threads may share it.
+
+    `read` has what the signatures need, and `values` the constants and assets that they or the
+    initializers need. `variables` names the variable that each restored node holds.
+    """
+
+    def __init__(self, source: Source, meta: Message) -> None:
+        self._source = source
+        self._constants: dict[Op, Constant | None] = {}
+        self._asset_digests: dict[str, str | None] = {}
+        self.omits_defaults: bool = meta.meta_info_def.stripped_default_attrs
+        self.flow = Dataflow(meta)
+        self.variables = {
+            self.flow.node(target.node): name
+            for name, targets in startup.variable_nodes(meta, source).items()
+            for target in targets
+        }
+        runs = self.flow.signatures.values()
+        self.read = reach(op for run in runs for op in (*run.results, *run.writes))
+        self._users = reach(self.flow.initializers) | self.read
+
+    @cached_property
+    def values(self) -> list[Op]:
+        return [op for op in self._users if op.kind in ("Const", ASSET, *_VALUE_ATTRS)]
+
+    def constant(self, op: Op) -> Constant | None:
+        if op not in self._constants:
+            self._constants[op] = Constant.of(op)
+        return self._constants[op]
+
+    def digest(self, op: Op) -> object:
+        """Equal for two of the `values` just if their contents are."""
+        if op.kind in _VALUE_ATTRS:
+            value = op.attrs.get(_VALUE_ATTRS[op.kind])
+            return value.SerializeToString() if value else None
+        if op.kind != ASSET:
+            constant = self.constant(op)
+            return constant.digest if constant else None
+        if op.name not in self._asset_digests:
+            self._asset_digests[op.name] = self._hash_asset(self.name(op))
+        return self._asset_digests[op.name]
+
+    def is_shape(self, op: Op) -> bool:
+        """Whether it looks like a shape or some axes, which come and go with the operations."""
+        constant, user = self.constant(op), self._users.get(op)
+        if constant is None or (user and user.target() and "Table" in user.kind):
+            return False
+        return constant.dtype.name in ("int32", "int64", "bool") and constant.size <= _MAX_RANK
+
+    def describe(self, op: Op) -> str:
+        if op.kind in _VALUE_ATTRS:
+            return f"the attribute {_VALUE_ATTRS[op.kind]}"
+        if op.kind != ASSET:
+            return str(self.constant(op))
+        file = self._source.attachments.get(self.name(op))
+        return f"a file of {file.size} bytes" if file else "a folder or a missing file"
+
+    def difference(self, op: Op, text: str) -> GraphDifference:
+        return GraphDifference(self.name(op), "asset" if op.kind == ASSET else "constant", text)
+
+    def name(self, op: Op) -> str:
+        """A name that says which layer an operation belongs to, if the graph tells."""
+        if op.kind == ASSET:
+            return f"assets/{op.name}"
+        if op in self.variables:
+            return self.variables[op]
+        user = self._users.get(op)
+        if user is None:
+            return op.name
+        if "HashTable" in op.kind:
+            is_lookup = _TABLE_USE.search(user.name) and user not in op.filled_by
+            return (_TABLE_USE.sub("", user.name) if is_lookup else "") or op.name
+        table = user.target() if op.kind == "Const" else None
+        if table and "HashTable" in table.kind and len(user.inputs) == 3:
+            last = "values" if user in table.filled_by else "default"
+            return f"{self.name(table)}/{'keys' if user.inputs[1].op is op else last}"
+        return user.name if _CAPTURED.fullmatch(op.name) else op.name
+
+    def _hash_asset(self, path: str) -> str:
+        """An asset may be a folder, and then all of its files count."""
+        hasher = Hasher()
+        for name, file in sorted(self._source.attachments.items()):
+            if name == path or name.startswith(f"{path}/"):
+                hasher.update(f"{name.removeprefix(path)}\0{file.size}\0".encode(errors="replace"))
+                for chunk in file.chunks():
+                    hasher.update(chunk)
+        return hasher.hexdigest()
