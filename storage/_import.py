@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO
 
@@ -173,6 +173,8 @@ def _store_values(
 
 def _staged(source: Source, blobs: Mapping[str, Blob], spool: IO[bytes]) -> Iterator[Staged]:
     spool.seek(0)
+    unread = source.graph.unread if source.graph else ()
     for name, info in source.variables.items():
+        info = replace(info, unread=True) if name in unread else info
         blob = blobs[name]
         yield Staged(Entry(name, 0, info, base=blob), None if blob.file else spool.read(blob.size))

@@ -8,6 +8,7 @@ from functools import partial
 
 import orjson
 
+from ..loader.described import DescribedSource
 from ..tensor import Attachment, DataLossError, Signature, Source, VariableInfo
 from ..tensor.buffers import Buffer
 from ..tensor.dtypes import Array
@@ -105,7 +106,7 @@ def _attachment(log: Log, path: str, blob: Blob) -> Iterator[Buffer]:
         yield data[start : start + _CHUNK]
 
 
-class StoredRevision(Source):
+class StoredRevision(DescribedSource):
     """One revision of a stored `model`. `uploaded` says that its version came over the network."""
 
     keeps_values = True

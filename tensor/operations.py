@@ -50,6 +50,9 @@ class Operation:
     validate_shape: bool = True
 
 
+_NAMES_SUGGESTED_FOR = 5
+
+
 @dataclass(eq=False)
 class Edit:
     """A variable's new state: all of its `value`, or only ascending `rows` of it.
@@ -89,7 +92,7 @@ class _Run:
     def __init__(self, source: Source, max_create_bytes: float) -> None:
         self._source = source
         self._max_create_bytes = max_create_bytes
-        self._created_bytes = 0
+        self._created_bytes = self._unknown_names = 0
         self._selections: dict[Operation, Selection] = {}
         self.edits: dict[str, Edit | None] = {}
 
@@ -141,7 +144,11 @@ class _Run:
 
     def _info(self, name: str) -> VariableInfo:
         if name in self._source or name not in self.edits:
-            stored = self._source.variables[name]
+            stored = self._source.variables.get(name)
+            if stored is None:
+                self._unknown_names += 1
+                suggesting = self._unknown_names <= _NAMES_SUGGESTED_FOR
+                raise self._source.variables.not_found(name, suggesting=suggesting)
             if stored.name not in self.edits:
                 return stored
             name = stored.name
@@ -219,7 +226,9 @@ class _Run:
             )
         origin = self._info(operation.from_).dtype if operation.from_ else DType.of(value.dtype)
         declared = value.shape if operation.shape is None else spec.shape
-        info = VariableInfo(name, (name,), spec.dtype or origin, value.shape, declared)
+        info = VariableInfo(
+            name, (name,), spec.dtype or origin, value.shape, declared, created=True
+        )
         self.edits[name] = Edit(info, value)
 
 
