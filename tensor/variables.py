@@ -16,13 +16,27 @@ from .spec import PartialShape, Shape, TensorSpec
 
 Role = Literal["weight", "optimizer", "other"]
 
+HIDDEN = ".varhouse/tables/"
+"""What the names start with under which a store keeps the changes of lookup tables."""
+
 _NAMES_COMPARED = 8  # difflib needs up to half a millisecond for a long name.
 _NEIGHBOURS = 32
 _COMPARED_LENGTH = 120
 _MAX_NAME_BYTES = 2000  # PostgreSQL cannot index much longer ones.
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith(HIDDEN)
+
+
+def shown_name(name: str) -> str:
+    """The name of a variable or, for a hidden one, of its table."""
+    return name.removeprefix(HIDDEN).rpartition("/")[0] if is_hidden(name) else name
+
+
 def check_variable_name(name: str) -> None:
+    if is_hidden(name):
+        raise InvalidArgumentError(f"names in {HIDDEN} are the store's own; choose another name")
     data = name.encode(errors="replace")
     if not 0 < len(data) <= _MAX_NAME_BYTES or b"\0" in data or data.decode() != name:
         raise InvalidArgumentError(
@@ -79,14 +93,27 @@ class VariableInfo:
 
 
 class Variables(Mapping[str, VariableInfo]):
-    """Variables by name. A stored key resolves too, and wins over a name."""
+    """Variables by name. A stored key resolves too, and wins over a name.
+
+    A hidden variable resolves, but only `stored` lists it.
+    """
 
     def __init__(self, infos: Iterable[VariableInfo] = ()) -> None:
-        self._by_name = {info.name: info for info in infos}
+        self._stored = {info.name: info for info in infos}
+
+    @cached_property
+    def hidden(self) -> Mapping[str, VariableInfo]:
+        return {name: info for name, info in self._stored.items() if name.startswith(HIDDEN)}
+
+    @cached_property
+    def _by_name(self) -> dict[str, VariableInfo]:
+        if not self.hidden:
+            return self._stored
+        return {name: info for name, info in self._stored.items() if name not in self.hidden}
 
     @cached_property
     def _by_any(self) -> dict[str, VariableInfo]:
-        return self._by_name | {key: info for info in self._by_name.values() for key in info.keys}
+        return self._stored | {key: info for info in self._stored.values() for key in info.keys}
 
     @cached_property
     def _speller(self) -> "_Speller":
@@ -120,15 +147,19 @@ class Variables(Mapping[str, VariableInfo]):
     def values(self) -> ValuesView[VariableInfo]:
         return self._by_name.values()
 
+    def stored(self) -> ValuesView[VariableInfo]:
+        """All of them, the hidden ones too."""
+        return self._stored.values()
+
     @property
     def nbytes(self) -> int:
         return sum(info.nbytes for info in self._by_name.values())
 
     def updated(self, infos: Mapping[str, VariableInfo | None]) -> "Variables":
         """These variables with some replaced, added or, for None, removed."""
-        if all(self._by_name.get(name) == info for name, info in infos.items()):
+        if all(self._stored.get(name) == info for name, info in infos.items()):
             return self
-        return Variables(info for info in {**self._by_name, **infos}.values() if info)
+        return Variables(info for info in {**self._stored, **infos}.values() if info)
 
 
 def suggest(name: str, names: Iterable[str]) -> str | None:
