@@ -12,6 +12,7 @@ from ..runtime import Changes, Model, Revision, Snapshot
 from ..runtime.model import WAIT_SECONDS, part_of
 from ..runtime.names import check_address, check_name
 from ..runtime.registry import Registry
+from ..runtime.sharing import SharedSnapshot
 from ..tensor import DType, InvalidArgumentError, Operation
 from ..tensor.dtypes import Array
 from ..tensor.memory import as_source
@@ -59,7 +60,7 @@ class RemoteModel(Model):
         query = At(revision, min_revision, timeout).query
         listing = self._transport.json("GET", f"{self._path}/variables", query, wait=timeout)
         source = RemoteRevision(self._transport, self._root, listing)
-        return Snapshot._sharing(source, self._registry, (listing["store"], self.name))  # pyright: ignore[reportPrivateUsage]
+        return SharedSnapshot(source, self._registry, (listing["store"], self.name))
 
     def read(
         self,

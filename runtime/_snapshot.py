@@ -42,13 +42,6 @@ class Snapshot(Source):
     def __init__(self, source: Source, *, cache_bytes: int | None = None) -> None:
         self._attach(source, Registry(cache_bytes), None)
 
-    @classmethod
-    def _sharing(cls, source: Source, registry: Registry, scope: Hashable) -> "Snapshot":
-        """A snapshot that shares loads with others whose revisions count in the same `scope`."""
-        snapshot = cls.__new__(cls)
-        snapshot._attach(source, registry, scope)
-        return snapshot
-
     def _attach(self, source: Source, registry: Registry, scope: Hashable) -> None:
         self._source, self._registry, self._scope = source, registry, scope
         self._closed = False

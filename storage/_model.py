@@ -12,6 +12,7 @@ from .. import loader
 from ..runtime import Changes, Model, Revision, Snapshot
 from ..runtime.model import WAIT_SECONDS, part_of
 from ..runtime.registry import Registry
+from ..runtime.sharing import SharedSnapshot
 from ..tensor import DeadlineExceededError, InvalidArgumentError, Operation, OutOfRangeError
 from ..tensor.buffers import Hasher, to_buffer
 from ..tensor.dtypes import Array
@@ -57,7 +58,7 @@ class StoredModel(Model):
         return None if head.revision == since and store in (None, self.catalog.identity) else head
 
     def futures(self, source: StoredRevision) -> Snapshot:
-        return Snapshot._sharing(source, self._registry, self.name)  # pyright: ignore[reportPrivateUsage]
+        return SharedSnapshot(source, self._registry, self.name)
 
     def _open(
         self, revision: int | None, min_revision: int | None, timeout: float
