@@ -4,11 +4,12 @@ A command imports what it needs when it runs, so that none waits for another's l
 """
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import click
 
-from ..tensor import VarhouseError
+from ..tensor import VarhouseError, VarhouseWarning
 from . import _compare, _export, _inspect, _remote, _serve, _store
 from ._output import printable
 
@@ -28,11 +29,18 @@ def varhouse() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        varhouse(arguments, prog_name="varhouse")
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", VarhouseWarning)
+            warnings.showwarning = _show_warning
+            varhouse(arguments, prog_name="varhouse")
     except (VarhouseError, OSError, MemoryError) as error:
         lines = (printable(line) for line in _sentence(error).split("\n"))
         print("varhouse:", "\n".join(lines), file=sys.stderr)
         sys.exit(2)
+
+
+def _show_warning(message: Warning | str, *_where: object, **_more: object) -> None:
+    print("varhouse: warning:", printable(str(message)), file=sys.stderr)
 
 
 def _sentence(error: Exception) -> str:

@@ -29,7 +29,8 @@ def parse_assignments(
         if not splits:
             raise InvalidArgumentError(f"expected NAME=VALUE or NAME=FILE.npy, found {text!r}")
         name, value = next((s for s in splits if s[0].strip() in (variables or ())), splits[0])
-        if (name := name.strip()) in values:
+        name = name.strip()
+        if name in values:
             raise InvalidArgumentError(f"{name!r} is given two values; keep one")
         info = variables.get(name) if variables else None
         if value.lower().endswith(".npy"):
@@ -53,7 +54,8 @@ def _load_npy(path: Path) -> Any:
 
 def _parse_value(name: str, text: str) -> Any:
     def finite(digits: str) -> float:
-        if math.isinf(number := float(digits)):
+        number = float(digits)
+        if math.isinf(number):
             raise InvalidArgumentError(f"{name!r}: {digits} is out of range for any float type")
         return number
 

@@ -9,9 +9,17 @@ from click import argument, command, option
 
 from .. import tensor
 from ..loader.progress import progress_bar
-from ..tensor import DataLossError, Difference, MismatchError, Problem
+from ..tensor import DataLossError, Diff, Difference, MismatchError, Problem
+from ..tensor.pairing import how_to_settle
 from ..tensor.records import spec_to_json
-from ._options import SOURCE_HELP, json_option, open_source, role_option, source_options
+from ._options import (
+    SOURCE_HELP,
+    choice_options,
+    json_option,
+    open_source,
+    role_option,
+    source_options,
+)
 from ._output import counted, print_json, print_table
 
 
@@ -19,6 +27,7 @@ from ._output import counted, print_json, print_table
 @argument("first", metavar="SOURCE")
 @argument("second", metavar="SOURCE")
 @option("--atol", type=float, help="Allow numbers to differ by this much. Default: no bit.")
+@choice_options
 @role_option
 @json_option
 @source_options
@@ -26,6 +35,9 @@ def diff(
     first: str,
     second: str,
     atol: float | None,
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
+    rename: list[tuple[str, str]],
     roles: tuple[str, ...],
     as_json: bool,
     **opening: Any,
@@ -36,8 +48,11 @@ def diff(
         open_source(second, **opening) as b,
         progress_bar("Comparing", a.variables.nbytes) as advance,
     ):
-        found = tensor.diff(a, b, atol=atol, roles=roles, progress=advance)
-        rows = [("removed", name, a.variables[name].spec) for name in found.removed]
+        found = tensor.diff(
+            a, b, atol=atol, roles=roles, progress=advance, only=only, skip=skip, rename=rename
+        )
+        rows: list[tuple[str, str, object]] = []
+        rows += [("removed", name, a.variables[name].spec) for name in found.removed]
         rows += [("added", name, b.variables[name].spec) for name in found.added]
     if as_json:
         changed = [
@@ -45,13 +60,33 @@ def diff(
             | {"before": spec_to_json(change.before), "after": spec_to_json(change.after)}
             for change in found.changed
         ]
-        print_json(vars(found) | {"changed": changed, "equal": not found})
+        graph = [asdict(difference) for difference in found.graph]
+        print_json(vars(found) | {"changed": changed, "graph": graph, "equal": not found})
     else:
-        print_table([*rows, *((c.kind, c.name, _describe(c)) for c in found.changed)])
-        counts = [f"{len(names):,} {label}" for label, names in vars(found).items() if names]
-        note = " (training state that only one of the formats keeps)" if found.ignored else ""
-        print(f"{'Different' if found else 'Equal'}: {', '.join(counts) or 'no variables'}{note}")
+        rows += [(change.kind, change.name, _describe(change)) for change in found.changed]
+        rows += [("ambiguous", n, how_to_settle(n, names)) for n, names in found.ambiguous.items()]
+        rows += [(other.kind, other.name, other.text) for other in found.graph]
+        print_table(rows)
+        print(_summary(found))
     sys.exit(1 if found else 0)
+
+
+def _summary(found: Diff) -> str:
+    groups = {
+        "added": found.added,
+        "removed": found.removed,
+        "changed": found.changed,
+        "ambiguous": found.ambiguous,
+        "unchanged": found.unchanged,
+        "ignored (training state that only one of the formats keeps)": found.ignored,
+    }
+    counts = [f"{len(names):,} {label}" for label, names in groups.items() if names]
+    summary = ", ".join(counts) if counts else "no variables"
+    if found.graph:
+        summary += f"; {counted(len(found.graph), 'difference')} in the graph"
+    if found:
+        return f"Different: {summary}"
+    return f"Equal values: {summary}" if found.graph else f"Equal: {summary}"
 
 
 def _describe(change: Difference) -> str:

@@ -9,10 +9,16 @@ from click import argument, command, option
 
 from .. import loader
 from ..loader.progress import progress_bar
-from ..tensor import InvalidArgumentError
 from ..tensor.records import spec_to_json
 from ._assignments import parse_assignments
-from ._options import SOURCE_HELP, json_option, open_source, role_option, source_options
+from ._options import (
+    SOURCE_HELP,
+    choice_options,
+    json_option,
+    open_source,
+    role_option,
+    source_options,
+)
 from ._output import counted, format_bytes, print_json, print_table, printable
 
 Texts = tuple[str, ...]
@@ -22,10 +28,8 @@ Texts = tuple[str, ...]
 @argument("location", metavar="SOURCE")
 @argument("out", type=Path)
 @option("--set", "values", multiple=True, metavar="NAME=VALUE|FILE.npy", help="Give a new value.")
-@option("--only", multiple=True, metavar="GLOB", help="Keep only these variables.")
-@option("--skip", multiple=True, metavar="GLOB", help="Leave these out.")
+@choice_options
 @role_option
-@option("--rename", multiple=True, metavar="RE=SUB", help="Replace a pattern in each name.")
 @option("--cast", metavar="DTYPE", help="Round float variables to this type.")
 @option("--dry-run", is_flag=True, help="Check the edits and list the result; write nothing.")
 @json_option
@@ -37,7 +41,7 @@ def export(
     only: Texts,
     skip: Texts,
     roles: Texts,
-    rename: Texts,
+    rename: list[tuple[str, str]],
     cast: str | None,
     dry_run: bool,
     as_json: bool,
@@ -61,7 +65,7 @@ def export(
             only=only,
             skip=skip,
             roles=roles,
-            rename=map(_parse_rename, rename),
+            rename=rename,
             cast=cast,
             dry_run=dry_run,
             progress=advance,
@@ -91,10 +95,3 @@ def export(
     size = format_bytes(sum(info.nbytes for info in done.variables.values()))
     what = f"{counted(len(done.variables), 'variable')} ({size}) to {out} as {done.format}"
     print(printable(f"{'Would write' if dry_run else 'Wrote'} {what}"))
-
-
-def _parse_rename(text: str) -> tuple[str, str]:
-    pattern, found, replacement = text.rpartition("=")  # A look-ahead, (?=...), has one too.
-    if not found:
-        raise InvalidArgumentError(f"expected RE=SUB, such as '^dense/=head/', found {text!r}")
-    return pattern, replacement

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ def ls(location: str, stats: bool, roles: tuple[str, ...], as_json: bool, **open
     """List a model's variables and signatures."""
     with open_source(location, **opening) as source:
         infos = [info for info in source.variables.values() if not roles or info.role in roles]
+        if source.graph is not None:
+            infos = [replace(info, unread=info.name in source.graph.unread) for info in infos]
         infos.sort(key=lambda info: info.name)
         figures: dict[str, Statistics] = {}
         if stats:
@@ -46,7 +48,10 @@ def ls(location: str, stats: bool, roles: tuple[str, ...], as_json: bool, **open
             with progress_bar("Reading", sum(info.nbytes for info in infos)) as advance:
                 for info in infos:
                     figures[info.name] = statistics(source, info.name, bins=bins, progress=advance)
-        (_print_listing_json if as_json else _print_listing)(source, infos, figures)
+        if as_json:
+            _print_listing_json(source, infos, figures)
+        else:
+            _print_listing(source, infos, figures)
 
 
 def _print_listing(
@@ -56,8 +61,10 @@ def _print_listing(
     rows = [head + (["MIN", "MAX", "MEAN", "NON-FINITE", "HISTOGRAM"] if figures else [])]
     for info in infos:
         size = format_bytes(info.nbytes) if info.dtype.itemsize else "-"
-        rows.append([info.name, info.dtype.name, format_shape(info.shape), size, info.role])
-        if found := figures.get(info.name):
+        role = f"{info.role}, unread" if info.unread else info.role
+        rows.append([info.name, info.dtype.name, format_shape(info.shape), size, role])
+        if figures:
+            found = figures[info.name]
             numbers = ("-" if n is None else f"{n:.4g}" for n in (found.min, found.max, found.mean))
             counts = found.histogram.counts if found.histogram else ()
             bars = "".join(_BARS[-(-8 * count // max(counts))] for count in counts)
@@ -73,6 +80,8 @@ def _print_listing(
         f"version {source.version}, revision {source.revision}" if source.revision else "",
     ]
     print(printable(", ".join(filter(None, summary))))
+    if any(info.unread for info in infos):
+        print("No signature reads an unread weight, so changing it changes no prediction.")
     for name, signature in source.signatures.items():
         inputs, outputs = (
             ", ".join(f"{alias}: {spec}" for alias, spec in specs.items())

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 from click import Choice, IntRange, option
 
 from .. import loader
-from ..tensor import Source
+from ..tensor import InvalidArgumentError, Source
 from ..tensor.variables import Role
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,6 +31,31 @@ role_option = option(
     type=Choice(get_args(Role)),
     multiple=True,
     help="Only variables with this role. Repeatable.",
+)
+
+
+def _parse_renames(
+    _context: object, _option: object, texts: tuple[str, ...]
+) -> list[tuple[str, str]]:
+    renames: list[tuple[str, str]] = []
+    for text in texts:
+        pattern, found, replacement = text.rpartition("=")  # A look-ahead, (?=...), has one too.
+        if not found:
+            raise InvalidArgumentError(f"expected RE=SUB, such as '^dense/=head/', found {text!r}")
+        renames.append((pattern, replacement))
+    return renames
+
+
+choice_options = together(
+    option("--only", multiple=True, metavar="GLOB", help="Only these variables. Repeatable."),
+    option("--skip", multiple=True, metavar="GLOB", help="Leave these out. Repeatable."),
+    option(
+        "--rename",
+        multiple=True,
+        metavar="RE=SUB",
+        callback=_parse_renames,
+        help="Replace a pattern in each name of the first SOURCE. Repeatable.",
+    ),
 )
 part_options = together(
     option("--slice", help="Only this part, such as 0:2,::4."),

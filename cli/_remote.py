@@ -8,9 +8,11 @@ from click import argument, command, option
 
 from ..loader.progress import busy_bar, progress_bar
 from ..tensor import InvalidArgumentError, Operation
+from ..tensor.replacing import frozen_copies, refuse, warn_of_unread
 from ._assignments import parse_assignments
 from ._options import (
     SOURCE_HELP,
+    choice_options,
     json_option,
     open_source,
     part_options,
@@ -58,7 +60,11 @@ def set_values(
 ) -> None:
     """Assign variables of a served model, all in one commit."""
     with _model(url, token, ca_file) as model:
-        values = parse_assignments(assignments, model.snapshot().variables)
+        with model.snapshot() as current:
+            values = parse_assignments(assignments, current.variables)
+            names = [current.variables[name].name for name in values if name in current]
+            refuse(frozen_copies(current, names))
+            warn_of_unread(current, names)
         steps = [Operation("assign", n, v, slice=slice, indices=indices) for n, v in values.items()]
         with busy_bar("Sending", sum(getattr(value, "nbytes", 0) for value in values.values())):
             revision = model.commit(steps, **options)
@@ -69,15 +75,29 @@ def set_values(
 @argument("source")
 @argument("url")
 @option("--new-version", is_flag=True, help="Upload it whole, as a new version.")
+@choice_options
 @_message
 @_set_label
 @source_options
 def push(
-    source: str, url: str, new_version: bool, message: str, set_label: str | None, **opening: Any
+    source: str,
+    url: str,
+    new_version: bool,
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
+    rename: list[tuple[str, str]],
+    message: str,
+    set_label: str | None,
+    **opening: Any,
 ) -> None:
     """Make a served model's variables equal a checkpoint's, sending only those that differ."""
     if new_version and (message or set_label):
         raise InvalidArgumentError("--new-version takes neither --message nor --set-label")
+    if new_version and (only or skip or rename):
+        raise InvalidArgumentError(
+            "--new-version uploads the whole model, so it takes no --only, --skip or --rename; "
+            "make those edits with `varhouse export` first"
+        )
     with (
         open_source(source, **opening) as weights,
         _model(url, opening["token"], opening["ca_file"]) as model,
@@ -88,10 +108,18 @@ def push(
                 result = f"version {model.add_version(weights, progress=progress)}"
             else:
                 before = model.revisions(limit=1)[0].revision
-                after = model.push(weights, message=message, set_label=set_label, progress=progress)
-                changed = (
-                    model.revisions(before=after + 1, limit=1)[0].changed if after > before else 0
+                after = model.push(
+                    weights,
+                    message=message,
+                    set_label=set_label,
+                    progress=progress,
+                    only=only,
+                    skip=skip,
+                    rename=rename,
                 )
+                changed = 0
+                if after > before:
+                    changed = model.revisions(before=after + 1, limit=1)[0].changed
                 result = f"revision {after}: {counted(changed, 'variable')} changed"
     print(result)
 
@@ -109,7 +137,8 @@ def log(
     with _model(url, token, ca_file) as model:
         revisions = model.revisions(before=before, limit=limit)
     if as_json:
-        return print_json([asdict(r) | {"time": r.time.isoformat()} for r in revisions])
+        print_json([asdict(r) | {"time": r.time.isoformat()} for r in revisions])
+        return
     rows: list[tuple[object, ...]] = [("REVISION", "TIME", "CHANGED", "MESSAGE")]
     for r in revisions:
         shown = 3 if sum(map(len, r.names[:3])) <= 40 else 1
@@ -117,7 +146,7 @@ def log(
         names += f" and {r.changed - shown:,} more" if r.changed > shown else ""
         time = f"{r.time.astimezone():%Y-%m-%d %H:%M:%S}"
         rows.append((r.revision, time, names or "nothing", r.message))
-    return print_table(rows, right=[0])
+    print_table(rows, right=[0])
 
 
 @command(epilog=_URL_HELP)

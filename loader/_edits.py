@@ -1,13 +1,12 @@
 """A Source with an export's edits applied. Making one checks them all and reads no value."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any, get_args
 
 from ..tensor import DType, InvalidArgumentError, NotFoundError, Source, TensorSpec
 from ..tensor.cast import cast
+from ..tensor.choice import Choice, matching, warn_unmatched
 from ..tensor.dtypes import Array
 from ..tensor.memory import as_source
 from ..tensor.selection import Selection
@@ -50,10 +49,13 @@ class Edited(Source):
         self._values = as_source(self._check_values(edits.values, {info.name for info in kept}))
         infos: list[VariableInfo] = []
         owners: dict[str, str] = {}
+        new_names = Choice.of(rename=edits.renames).renamed(info.name for info in kept)
         for origin in kept:
-            name = _renamed(origin.name, edits.renames)
+            name = new_names.get(origin.name, origin.name)
             keys = origin.keys if keep_keys and name == origin.name else (name,)
             info = replace(origin, name=name, keys=keys)
+            if new_names:  # The new names are to pair it, and not what it was called.
+                info.identity = None
             if origin.name in self._values:
                 info.shape = self._values.variables[origin.name].shape
             if edits.cast and info.dtype.kind == "float" and not info.read_only:
@@ -124,32 +126,22 @@ def _select(variables: Variables, edits: Edits) -> list[VariableInfo]:
     for role in edits.roles:
         if role not in get_args(Role):
             raise InvalidArgumentError(f"unknown role {role!r}; use {', '.join(get_args(Role))}")
-    for pattern in edits.only:
-        if not any(_matches(info, [pattern]) for info in variables.values()):
-            raise NotFoundError(f"no variable matches {pattern!r}; list them with `varhouse ls`")
+    chosen = set[str]() if edits.only else set(variables)
+    for glob in edits.only:
+        names = matching(glob, variables.values())
+        if not names:
+            raise NotFoundError(f"no variable matches {glob!r}; list them with `varhouse ls`")
+        chosen |= names
+    for glob in edits.skip:
+        names = matching(glob, variables.values())
+        if not names:
+            warn_unmatched("skip", glob)
+        chosen -= names
     kept = [
         info
         for info in variables.values()
-        if (not edits.only or _matches(info, edits.only))
-        and (not edits.roles or info.role in edits.roles)
-        and not (edits.skip and _matches(info, edits.skip))
+        if info.name in chosen and (not edits.roles or info.role in edits.roles)
     ]
     if variables and not kept:
         raise InvalidArgumentError("the selection leaves no variable to export; widen it")
     return kept
-
-
-def _matches(info: VariableInfo, patterns: Iterable[str]) -> bool:
-    labels = (info.name, *info.keys)
-    return any(label == glob or fnmatchcase(label, glob) for glob in patterns for label in labels)
-
-
-def _renamed(name: str, renames: Iterable[tuple[str, str]]) -> str:
-    for pattern, replacement in renames:
-        try:
-            name = re.sub(pattern, replacement, name)
-        except (re.error, IndexError) as error:
-            raise InvalidArgumentError(
-                f"cannot rename {pattern!r} to {replacement!r}: {error}"
-            ) from None
-    return name

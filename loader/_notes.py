@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, get_args
 
 from ..tensor import DataLossError, Quantization, VariableInfo
+from ..tensor.records import identity_from_json, identity_to_json
 from ..tensor.variables import Role
 
 Note = dict[str, Any]
@@ -19,6 +20,8 @@ def note_of(info: VariableInfo) -> Note:
         note["read_only"] = True
     if info.quantization:
         note["quantization"] = vars(info.quantization)
+    if info.identity:
+        note["identity"] = identity_to_json(info.identity)
     return note
 
 
@@ -44,10 +47,12 @@ def _check(note: Note) -> None:
     if note.get("role", "weight") not in get_args(Role):
         raise ValueError
     _quantization(note)
+    identity_from_json(note.get("identity", {}))
 
 
 def _quantization(note: Note) -> Quantization | None:
-    if not (found := note.get("quantization")):
+    found = note.get("quantization")
+    if not found:
         return None
     scale, zero_point = tuple(map(float, found["scale"])), tuple(map(int, found["zero_point"]))
     return Quantization(scale, zero_point, int(found["axis"]))
@@ -58,3 +63,4 @@ def apply_note(info: VariableInfo, note: Note) -> None:
     info.role = note.get("role", "weight")
     info.read_only = bool(note.get("read_only"))
     info.quantization = _quantization(note)
+    info.identity = identity_from_json(note["identity"]) if "identity" in note else None

@@ -21,12 +21,11 @@ from ..tensor import (
 )
 from ..tensor.buffers import Buffer
 from ..tensor.memory import as_source
-from ..tensor.notices import some_of, warn
+from ..tensor.replacing import frozen_copies, warn_of_unread
 from ..tensor.source import Progress
 from ._edits import Edited, Edits
 from .output import check_not_input, staging
 from .tensorflow.bundle import shard_path
-from .tensorflow.graph_state import graph_state
 from .tensorflow.model_writer import (
     Layout,
     checkpoint_layout,
@@ -164,21 +163,11 @@ def _checked(source: Source, edits: Edits, format: Format, progress: Progress | 
 def _check_set_is_read(source: Source, edited: Edited) -> list[tuple[str, str]]:
     """Warn of new values that the graph would not read, and return those that it has copies of."""
     given = {origin.name: name for name, origin in edited.origins.items() if edited.was_set(name)}
-    graph = graph_state(source) if given else None
-    if graph is None:
-        return []
-    unread = [n for n in given if n in graph.unread and edited.digest(given[n]) != source.digest(n)]
-    problems = [
-        (
-            name,
-            f"the graph uses a constant copy of it, at {graph.copied[name]!r}, and would go on "
-            "using the old value; set it in the model, and export that again",
-        )
-        for name in unread
-        if name in graph.copied
-    ]
-    if unread and not problems:
-        warn(f"no signature reads {some_of(unread)}, so the new value changes no prediction")
+    unread = source.graph.unread if given and source.graph is not None else ()
+    changed = [n for n in given if n in unread and edited.digest(given[n]) != source.digest(n)]
+    problems = [(problem.name, problem.message) for problem in frozen_copies(source, changed)]
+    if not problems:
+        warn_of_unread(source, changed)
     return problems
 
 

@@ -15,8 +15,18 @@ class DescribedSource(Source):
 
     @cached_property
     def structure(self) -> Structure:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return super().structure
+        from .keras import identities as keras
+        from .tensorflow.identities import object_identities
+
+        identities = dict(super().structure.identities)
+        is_keras = self.format in keras.FORMATS
+        if is_keras and not identities:
+            imported = [info for info in self.variables.values() if not info.created]
+            identities = keras.from_names_and_keys(self.format, imported)
+        return Structure(object_identities(self) | identities, omits_state=is_keras)
 
     @cached_property
     def graph(self) -> GraphState | None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return None
+        from .tensorflow.graph_state import graph_state
+
+        return graph_state(self)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy.typing as npt
 
 from ..tensor import DType, InvalidArgumentError, Operation, Source, TensorSpec
+from ..tensor.choice import Choice, Globs, Renames
 from ..tensor.dtypes import Array
 from ..tensor.memory import as_source
 from ..tensor.selection import Selection, SliceLike
@@ -147,13 +148,19 @@ class Model(Writer[int]):
         message: str = "",
         set_label: str | None = None,
         progress: Progress | None = None,
+        only: Globs = (),
+        skip: Globs = (),
+        rename: Renames = (),
     ) -> int:
         """Make the variables equal those of `source` in one commit, sending only what differs.
 
-        One error lists every name, dtype and shape that does not match.
+        `only` and `skip` take globs. `rename` maps regular expressions to replacements, to turn
+        names in `source` into the model's. One error lists every name, dtype and shape that does
+        not match, and every constant or asset in which two graphs differ.
         """
+        choice = Choice.of(only, skip, rename)
         with self.snapshot() as target:
-            operations = plan_push(as_source(source), target, progress)
+            operations = plan_push(as_source(source), target, choice, progress)
         if not operations and not set_label:
             return target.revision
         return self.commit(
@@ -184,9 +191,10 @@ class Model(Writer[int]):
                 snapshot = self.snapshot(min_revision=min_revision, timeout=timeout)
                 _, loaded = snapshot.load_variable(name, sharding, dtype)
             except Exception as error:
-                return settle(future, error=error)
+                settle(future, error=error)
+                return
             future.spec = loaded.spec
-            return loaded.add_done_callback(finish)
+            loaded.add_done_callback(finish)
 
         threading.Thread(target=wait, name="varhouse-wait", daemon=True).start()
         return future

@@ -1,6 +1,6 @@
 """Data types, specs, selections, operations and errors: the vocabulary of varhouse. No I/O."""
 
-from ._check import Problem, check
+from ._check import check
 from ._diff import Diff, Difference, diff
 from ._dlpack import from_dlpack, to_dlpack
 from ._errors import (
@@ -26,8 +26,10 @@ from ._heat_map import HeatMap, heat_map
 from ._statistics import Histogram, Statistics, statistics
 from .buffers import from_buffer
 from .dtypes import DType
+from .graph import GraphDifference
 from .notices import VarhouseWarning
 from .operations import Operation
+from .replacing import Problem
 from .source import Attachment, Source
 from .spec import Signature, TensorSpec
 from .variables import Quantization, VariableInfo
@@ -42,6 +44,7 @@ __all__ = [
     "Diff",
     "Difference",
     "FailedPreconditionError",
+    "GraphDifference",
     "HeatMap",
     "Histogram",
     "InvalidArgumentError",

@@ -1,24 +1,15 @@
 """Find everything that is wrong with a Source, in one pass."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from contextlib import suppress
 
 import numpy as np
 
-from ._diff import match
 from ._errors import DataLossError
 from ._statistics import as_numbers
+from .pairing import pair
+from .replacing import Problem, frozen_copies, graph_misfits, misfits
 from .source import Progress, Source
-from .spec import TensorSpec
 from .variables import VariableInfo
-
-
-@dataclass(frozen=True)
-class Problem:
-    name: str
-    kind: Literal["damaged", "non_finite", "missing", "unexpected", "mismatch"]
-    message: str
 
 
 def check(
@@ -28,10 +19,11 @@ def check(
 
     With `against`, also report each way in which these variables could not replace that model's.
     """
-    problems = [] if against is None else list(_misfits(source, against))
+    problems = [] if against is None else _misfits(source, against)
     for info in source.variables.values():
         try:
-            if count := _count_non_finite(source, info):
+            count = _count_non_finite(source, info)
+            if count:
                 message = f"{count:,} of {info.size:,} values are NaN or infinite"
                 problems.append(Problem(info.name, "non_finite", message))
         except DataLossError as error:
@@ -57,13 +49,16 @@ def _count_non_finite(source: Source, info: VariableInfo) -> int:
     return count
 
 
-def _misfits(source: Source, against: Source) -> Iterator[Problem]:
-    pairs, alone = match(against, source)
-    for name in alone.removed:
-        yield Problem(name, "missing", f"expected {against.variables[name].spec}, found nothing")
-    for name in alone.added:
-        yield Problem(name, "unexpected", "the other model has no such variable")
-    for wanted, found in pairs:
-        spec = TensorSpec(wanted.dtype, wanted.declared_shape)
-        for message in spec.mismatches(found.dtype, found.shape):
-            yield Problem(found.name, "mismatch", message)
+def _misfits(source: Source, against: Source) -> list[Problem]:
+    pairing = pair(source, against)
+    problems = misfits(source, against, pairing)
+    with suppress(DataLossError):  # Reading each value and attachment reports the damage.
+        problems += graph_misfits(source, against)
+        copied = () if against.graph is None else against.graph.copied
+        changed = [
+            wanted.name
+            for found, wanted in pairing.pairs
+            if wanted.name in copied and source.digest(found.name) != against.digest(wanted.name)
+        ]
+        problems += frozen_copies(against, changed)
+    return problems

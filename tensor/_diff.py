@@ -1,7 +1,6 @@
 """Compare two Sources, of any formats, in pieces."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,13 +8,13 @@ import numpy as np
 
 from ._errors import InvalidArgumentError
 from ._statistics import as_numbers
+from .choice import Choice, Globs, Renames
 from .dtypes import Array
+from .graph import GraphDifference
+from .pairing import pair
 from .source import Progress, Source
 from .spec import TensorSpec
 from .variables import VariableInfo
-
-_KERAS_FORMATS = {"keras_h5", "keras_v3"}
-_POSITION = re.compile(r"\bvars/(?=\d+$)")
 
 
 @dataclass
@@ -38,16 +37,24 @@ class Difference:
 
 @dataclass
 class Diff:
-    """True if there is a difference. `ignored` is training state that only one format keeps."""
+    """True if there is a difference. `ignored` is training state that only one format keeps.
+
+    `ambiguous` has, for a variable that the files do not pair, the names that it could have in the
+    second. `graph` has what differs between two graphs; other operations alone do not count as a
+    difference, since another version of TensorFlow may explain them.
+    """
 
     added: list[str] = field(default_factory=list[str])
     removed: list[str] = field(default_factory=list[str])
     changed: list[Difference] = field(default_factory=list[Difference])
     unchanged: list[str] = field(default_factory=list[str])
     ignored: list[str] = field(default_factory=list[str])
+    ambiguous: dict[str, list[str]] = field(default_factory=dict[str, list[str]])
+    graph: list[GraphDifference] = field(default_factory=list[GraphDifference])
 
     def __bool__(self) -> bool:
-        return bool(self.added or self.removed or self.changed)
+        state_differs = any(difference.kind != "operation" for difference in self.graph)
+        return bool(self.added or self.removed or self.changed or self.ambiguous or state_differs)
 
 
 def diff(
@@ -57,15 +64,33 @@ def diff(
     atol: float | None = None,
     roles: Collection[str] = (),
     progress: Progress | None = None,
+    only: Globs = (),
+    skip: Globs = (),
+    rename: Renames = (),
 ) -> Diff:
     """What changes from `a` to `b`, among the variables with these `roles`, or all.
 
     Values are compared bit for bit, or with `atol` as numbers that may differ by that much.
+    `only` and `skip` take globs. `rename` maps regular expressions to replacements, to turn names
+    in `a` into those in `b`. Graphs are compared unless `only` narrows the question.
     """
     if atol is not None and not atol >= 0:
         raise InvalidArgumentError(f"atol must be zero or more, found {atol}")
-    pairs, found = match(a, b, roles)
-    for before, after in pairs:
+    choice = Choice.of(only, skip, rename)
+    pairing = pair(a, b, choice)
+    found = Diff(
+        added=[info.name for info in pairing.only_second if _in_roles(info, roles)],
+        removed=[info.name for info in pairing.only_first if _in_roles(info, roles)],
+        ignored=[info.name for info in pairing.ignored if _in_roles(info, roles)],
+    )
+    for name, candidates in pairing.ambiguous.items():
+        if _in_roles(a.variables[name], roles):
+            found.ambiguous[name] = candidates
+    if not choice.only and a.graph is not None and b.graph is not None:
+        found.graph = a.graph.differences(b.graph)
+    for before, after in pairing.pairs:
+        if not _in_roles(before, roles) and not _in_roles(after, roles):
+            continue
         change = Difference(before.name, "changed", before.spec, after.spec)
         if before.dtype is not after.dtype:
             change.kind = "retyped"
@@ -84,62 +109,8 @@ def diff(
     return found
 
 
-def match(
-    a: Source, b: Source, roles: Collection[str] = ()
-) -> tuple[list[tuple[VariableInfo, VariableInfo]], Diff]:
-    """The variables that are the same one on both sides, and a Diff that lists the others."""
-    left, right = dict(a.variables.items()), dict(b.variables.items())
-    partners: dict[str, VariableInfo] = {}
-
-    def pair(name: str, other: VariableInfo | None) -> None:
-        if other and name in left and other.name in right:
-            del left[name]
-            partners[name] = right.pop(other.name)
-
-    # With the same keys it is the same structure, though Keras may have numbered its layers anew.
-    if _keys(a) != _keys(b):
-        for name in list(left):
-            pair(name, right.get(name))
-    for info in list(left.values()):
-        for label in (*info.keys, info.name):
-            pair(info.name, b.variables.get(label))
-    is_keras = bool({a.format, b.format} & _KERAS_FORMATS)
-    if is_keras:  # Whether a model's name is in its weights' names depends on how it was built.
-        for name in list(left):
-            pair(name, right.get(name.partition("/")[2]))
-        for other in list(right.values()):
-            pair(other.name.partition("/")[2], other)
-    if is_keras and a.format != b.format:
-        for in_scope in (True, False):
-            for name, other in _by_elimination(left.values(), right.values(), in_scope):
-                pair(name, other)
-
-    found = Diff()
-    for alone, names in ((left, found.removed), (right, found.added)):
-        for info in alone.values():
-            if not roles or info.role in roles:
-                is_state = is_keras and a.format != b.format and info.role != "weight"
-                (found.ignored if is_state else names).append(info.name)
-    pairs = [(info, partners[name]) for name, info in a.variables.items() if name in partners]
-    return [(x, y) for x, y in pairs if not roles or x.role in roles or y.role in roles], found
-
-
-def _keys(source: Source) -> set[str]:
-    return {key for info in source.variables.values() for key in info.keys}
-
-
-def _by_elimination(
-    left: Iterable[VariableInfo], right: Iterable[VariableInfo], in_scope: bool
-) -> list[tuple[str, VariableInfo]]:
-    """Pair a weight that Keras kept only by position with the one weight left that it could be."""
-    alike: dict[object, tuple[list[VariableInfo], list[VariableInfo]]] = {}
-    for side, infos in enumerate((left, right)):
-        for info in infos:
-            if info.role == "weight":
-                scope = _POSITION.sub("", info.name).rpartition("/")[0] if in_scope else ""
-                alike.setdefault((scope, info.spec), ([], []))[side].append(info)
-    pairs = [(xs[0], ys[0]) for xs, ys in alike.values() if len(xs) == len(ys) == 1]
-    return [(x.name, y) for x, y in pairs if _POSITION.search(x.name) or _POSITION.search(y.name)]
+def _in_roles(info: VariableInfo, roles: Collection[str]) -> bool:
+    return not roles or info.role in roles
 
 
 def _in_step(left: Iterator[Array], right: Iterator[Array]) -> Iterator[tuple[Array, Array]]:
@@ -147,7 +118,8 @@ def _in_step(left: Iterator[Array], right: Iterator[Array]) -> Iterator[tuple[Ar
     rest = np.empty(0)
     for piece in left:
         while piece.size:
-            rest = rest if rest.size else next(right)
+            if not rest.size:
+                rest = next(right)
             size = min(piece.size, rest.size)
             yield piece[:size], rest[:size]
             piece, rest = piece[size:], rest[size:]

@@ -1,5 +1,6 @@
 """Keras's HDF5 layouts, with each weight under the name that Keras gives it in memory."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from .._hdf5 import EXPORT_MARK, Hdf5, reading, text
 from .._source import Contents, settle_names
 from ..files import Files
 from ._names import name_weights
+from .identities import TOP_LEVEL, legacy_identities
 
 _BESIDE_CONFIG = ("model.weights.h5", "model_00000.weights.h5")
 
@@ -45,21 +47,37 @@ def _names(attributes: Any, name: str) -> list[str]:
 def _read_legacy(file: Hdf5, where: str) -> Contents:
     found, rest = Contents("keras_h5"), dict(file.datasets)
     root = "model_weights/" if "model_weights" in file.groups else ""
-    layers = _names(file.groups[root.rstrip("/")], "layer_names")
-    groups = [root + layer for layer in (*layers, "top_level_model_weights")]
-    for group in dict.fromkeys((*groups, "optimizer_weights")):
-        for weight in _names(file.groups.get(group, {}), "weight_names"):
-            if (key := f"{group}/{weight}") not in file.datasets:
+
+    def listed(group: str) -> list[str]:
+        weights = _names(file.groups.get(group, {}), "weight_names")
+        for key in (f"{group}/{weight}" for weight in weights):
+            if key not in file.datasets:
                 raise DataLossError(f"{where} is damaged: it lists {key!r} but does not hold it")
-            if key in rest:
-                role = "optimizer" if group == "optimizer_weights" else "weight"
-                found.add(key, rest.pop(key), weight.removesuffix(":0"), role)
+        return weights
+
+    layers = (*_names(file.groups[root.rstrip("/")], "layer_names"), TOP_LEVEL)
+    weights = {layer: listed(root + layer) for layer in layers}
+    for (layer, weight), identity in legacy_identities(weights.items(), _config(file)).items():
+        key = f"{root}{layer}/{weight}"
+        if key in rest:
+            found.add(key, rest.pop(key), weight.removesuffix(":0")).identity = identity
+    for weight in listed("optimizer_weights"):
+        key = f"optimizer_weights/{weight}"
+        if key in rest:
+            found.add(key, rest.pop(key), weight.removesuffix(":0"), "optimizer")
     for key, stored in rest.items():
-        found.add(
-            key, stored, role="optimizer" if key.startswith("optimizer_weights/") else "weight"
-        )
+        role = "optimizer" if key.startswith("optimizer_weights/") else "weight"
+        found.add(key, stored, role=role)
     settle_names(found.infos, lambda key: key.removeprefix(root).removesuffix(":0"))
     return found
+
+
+def _config(file: Hdf5) -> object:
+    """The model's config, if it parses. It only helps pairing, so the weights open without it."""
+    try:
+        return json.loads(text(file.groups[""].get("model_config", "null")))
+    except (ValueError, RecursionError):
+        return None
 
 
 def _read_positional(files: Files, path: Path, shards: Sequence[Hdf5]) -> Contents:

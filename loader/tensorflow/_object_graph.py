@@ -1,6 +1,6 @@
 """The object graph of a TF2 checkpoint: which keys are variables, their names and their roles."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from ...tensor import DataLossError
 from ...tensor.variables import Role
@@ -8,8 +8,16 @@ from .schema import Message, parse
 
 VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 
-_STEP_COUNTERS = {"iter", "iterations", "_iterations"}
-_LEARNING_RATES = {"learning_rate", "_learning_rate"}
+# What the optimizers of Keras 3, of Keras 2 before 2.11, and of TensorFlow 1 hold.
+_OPTIMIZER_EDGES = (
+    {"_iterations", "_variables"},
+    {"_iterations", "_trainable_variables"},
+    {"_iterations", "_learning_rate"},
+    {"iter", "decay"},
+    {"beta1_power", "beta2_power"},
+)
+# Less is enough for an object that is held where Keras's `compile` puts an optimizer.
+_COMPILED_OPTIMIZER_EDGES = {"iter", "_iterations", "base_optimizer", "loss_scale"}
 _METRIC_LISTS = ("metrics", "_metrics")
 
 
@@ -38,46 +46,50 @@ class ObjectGraph:
         if len(set(self.keys.values())) < len(self.keys):
             raise DataLossError(f"the object graph in {where} is damaged: variables share a key")
 
+    def children(self, node: int) -> Mapping[str, int]:
+        """The objects that a node holds, by attribute or by position."""
+        return self._children.get(node, {})
+
     def members(self, attribute: str) -> set[int]:
         """The items of the list that the root holds as `attribute`."""
-        holder = self._children.get(0, {}).get(attribute, -1)
-        return set(self._children.get(holder, {}).values())
+        return set(self.children(self.children(0).get(attribute, -1)).values())
 
     def roles(self, saved: Iterable[Message] = ()) -> dict[int, Role]:
         """The roles other than weight. `saved` are a SavedModel's nodes, which know their kinds."""
-        optimizers, metrics = set(self._slots), set[int]()
-        for number, node in enumerate(saved):
-            if (kind := node.user_object.identifier) == "optimizer":
-                optimizers.add(number)
-            elif kind == "_tf_keras_metric":
-                metrics.add(number)
-        for number, children in self._children.items():
-            edges = children.keys()
-            if (edges & _STEP_COUNTERS and edges & _LEARNING_RATES) or "beta1_power" in edges:
-                optimizers.add(number)
-            for edge in edges & _METRIC_LISTS:
-                metrics.update(self._children.get(children[edge], {}).values())
-            if "optimizer" in edges and children["optimizer"] not in self.keys:
-                optimizers.add(children["optimizer"])
-        optimizers.discard(0)
-        metrics -= self.keys.keys()
+        kinds = dict(enumerate(node.user_object.identifier for node in saved))
+        optimizers, metrics = self._optimizers(kinds), self._metrics(kinds)
 
         # An optimizer also points at the weights that it trains, and a model at its metrics' state.
         model = self._reach([0], optimizers | metrics)
-        trained = self._reach(
-            (c for o in optimizers if (c := self._children.get(o, {}).get("_trainable_variables"))),
-            (),
-        )
+        lists = (self.children(node).get("_trainable_variables", -1) for node in optimizers)
+        trained = self._reach(lists, ())
         roles: dict[int, Role] = {}
         for role, holders in (("other", metrics), ("optimizer", optimizers)):
             owned = self._reach(holders, ()) - model - trained
-            owned.update(c for holder in holders for c in self._children.get(holder, {}).values())
+            owned.update(child for holder in holders for child in self.children(holder).values())
             roles |= dict.fromkeys(owned, "other" if role == "other" else "optimizer")
         roles |= {slot: "optimizer" for slots in self._slots.values() for slot in slots}
         for children in self._children.values():
             if "save_counter" in children:
                 roles[children["save_counter"]] = "other"
         return roles
+
+    def _optimizers(self, kinds: Mapping[int, str]) -> set[int]:
+        found = set(self._slots) | {node for node, kind in kinds.items() if kind == "optimizer"}
+        for node, children in self._children.items():
+            if any(edges <= children.keys() for edges in _OPTIMIZER_EDGES):
+                found.add(node)
+            compiled = children.get("optimizer", -1)
+            if _COMPILED_OPTIMIZER_EDGES.intersection(self.children(compiled)):
+                found.add(compiled)
+        return found - {0}
+
+    def _metrics(self, kinds: Mapping[int, str]) -> set[int]:
+        found = {node for node, kind in kinds.items() if kind == "_tf_keras_metric"}
+        for children in self._children.values():
+            for edge in children.keys() & _METRIC_LISTS:
+                found.update(self.children(children[edge]).values())
+        return found - self.keys.keys()
 
     def _reach(self, starts: Iterable[int], avoiding: Collection[int]) -> set[int]:
         found = set(starts)

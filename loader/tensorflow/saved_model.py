@@ -56,10 +56,19 @@ def meta_graph(source: Source) -> Message:
 
     Its `signature_def` has TensorFlow's fields, tensor names included. Most others are left out.
     """
-    if not (name := graph_file(source)):
+    return _attached_graph(source, "SavedModelHead")
+
+
+def whole_meta_graph(source: Source) -> Message:
+    """As `meta_graph`, but with the graph and its functions."""
+    return _attached_graph(source, "SavedModel")
+
+
+def _attached_graph(source: Source, kind: str) -> Message:
+    name = graph_file(source)
+    if name is None:
         raise FailedPreconditionError("the model has no graph; only a SavedModel has one")
-    data = contents(source.attachments[name])
-    model = parse("SavedModelHead", data, name, text=name.endswith("txt"))
+    model = parse(kind, contents(source.attachments[name]), name, text=name.endswith("txt"))
     return _choose(model.meta_graphs, source.tags, name)
 
 
@@ -87,7 +96,8 @@ def saved_model_contents(
     infos, problems = plain_infos(bundle), Problems()
     if chosen.object_graph_def.nodes and bundle.object_graph:
         _describe_tf2(infos, bundle, chosen.object_graph_def, problems)
-        if unknown := {key for key, info in infos.items() if not info.in_graph}:
+        unknown = {key for key, info in infos.items() if not info.in_graph}
+        if unknown:
             for key in unknown & restore_targets(_choose(whole_graphs(), tags, file.name)).keys():
                 _mark_no_variable(infos[key])  # Written by a saver of the model's own.
     else:
@@ -161,7 +171,8 @@ def _describe_tf2(infos: Infos, bundle: Bundle, saved: Message, problems: Proble
     for number, key in graph.keys.items():
         if number >= len(nodes) or not nodes[number].HasField("variable"):
             continue
-        if not (info := infos.get(key)):
+        info = infos.get(key)
+        if info is None:
             _missing(key, bundle, problems)
             continue
         variable = nodes[number].variable
@@ -197,7 +208,8 @@ def _describe_tf1(infos: Infos, bundle: Bundle, graph: Message, problems: Proble
     nodes = {node.name: node for node in graph.graph_def.node}
     trainable, state = _trainable(graph), _optimizer_state(nodes)
     for key, targets in restore_targets(graph).items():
-        if not (info := infos.get(key)):
+        info = infos.get(key)
+        if info is None:
             _missing(key, bundle, problems)
         elif not targets:
             _mark_no_variable(info)
