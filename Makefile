@@ -3,7 +3,7 @@ VENV ?= .venv
 PORT ?= 8501
 URL = http://127.0.0.1:$(PORT)/v1/models/recommender
 
-.PHONY: serve test lint bench
+.PHONY: serve test quick lint bench
 
 serve: $(VENV)/.predict
 	@echo "Once it serves, try a read, an assignment and a prediction:"
@@ -15,6 +15,9 @@ serve: $(VENV)/.predict
 
 test: $(VENV)/.test
 	$(VENV)/bin/pytest -n 2 --dist loadfile -rs $(ARGS)
+
+quick: $(VENV)/.test
+	$(VENV)/bin/pytest -n 2 --dist loadfile --quick -q $(ARGS)
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .

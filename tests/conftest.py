@@ -2,6 +2,11 @@ import os
 
 import hypothesis
 
+pytest_plugins = ["support.quick"]
+
+# Tests talk only to what they start themselves, and never through a proxy of this machine's.
+os.environ["no_proxy"] = "127.0.0.1,localhost"
+
 os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 

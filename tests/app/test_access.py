@@ -2,9 +2,9 @@ import re
 
 import pytest
 import trustme
-from support.servers import RECOMMENDER, Server, command
+from support.servers import RECOMMENDER, InProcess, Server, command
 
-from varhouse.app import Settings, create_app
+from varhouse.app import Settings
 from varhouse.app.service.access import Access, Caller
 from varhouse.client import Client
 from varhouse.tensor import PermissionDeniedError, UnauthenticatedError, UnavailableError
@@ -25,10 +25,9 @@ NEEDS = [
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("access")
     (folder / "token").write_text(f"\ufeff{TOKENS['admin']}\r\n")
-    env = {f"VARHOUSE_{role.upper()}_TOKEN": TOKENS[role] for role in ROLES[:3]}
-    env["VARHOUSE_ADMIN_TOKEN_FILE"] = str(folder / "token")
-    flags = ["--anonymous", "none", "--access-log", "--allowed-hosts", "models.example"]
-    with Server(folder / "store", f"m={RECOMMENDER}", *flags, env=env) as server:
+    settings = {f"{role}_token": TOKENS[role] for role in ROLES[:3]}
+    settings |= {"admin_token_file": folder / "token", "allowed_hosts": ["models.example"]}
+    with InProcess.serving(folder / "store", anonymous="none", **settings) as server:
         yield server
 
 
@@ -37,7 +36,7 @@ def bearer(token):
 
 
 def test_every_route_demands_its_role(server):
-    routes = create_app(Settings()).routes
+    routes = server.app.routes
     assert len(routes) > 60
     for route in routes:
         path = re.sub(r"{\w+(:path)?}", "absent", route.path.replace("{version}", "1"))
@@ -55,14 +54,17 @@ def test_every_route_demands_its_role(server):
                 assert (status == 403) == (role != needed), (method, path, role, status)
 
 
-def test_tokens_reach_the_server_from_client_and_command_but_never_its_log(server):
-    with server.client("not-a-token") as client, pytest.raises(UnauthenticatedError):
-        client.models()
-    with server.client(TOKENS["read"]) as client:
-        assert client.model("m").read("head/bias").shape == (1,)
-        with pytest.raises(PermissionDeniedError, match="needs the write role"):
-            client.model("m").assign("head/bias", [1])
-    done = command("set", f"{server.url}/v1/models/m", "head/bias=[1]", "--token", TOKENS["write"])
+def test_tokens_reach_the_server_from_client_and_command_but_never_its_log(tmp_path):
+    env = {f"VARHOUSE_{role.upper()}_TOKEN": token for role, token in TOKENS.items()}
+    with Server(tmp_path / "store", f"m={RECOMMENDER}", "--access-log", env=env) as server:
+        with server.client("not-a-token") as client, pytest.raises(UnauthenticatedError):
+            client.models()
+        with server.client(TOKENS["read"]) as client:
+            assert client.model("m").read("head/bias").shape == (1,)
+            with pytest.raises(PermissionDeniedError, match="needs the write role"):
+                client.model("m").assign("head/bias", [1])
+        url = f"{server.url}/v1/models/m"
+        done = command("set", url, "head/bias=[1]", "--token", TOKENS["write"])
     assert done.stdout == "revision 2\n"
     assert '"status": 403' in server.log
     assert "secret-of" not in server.log

@@ -8,16 +8,18 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 from support import assert_same
-from support.servers import RECOMMENDER, Server
+from support.servers import RECOMMENDER, InProcess
 
 from varhouse import loader
+from varhouse.storage.backend import StoredRevision
 
 TABLE = np.arange(24, dtype=np.float32).reshape(6, 4)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("store"), f"recommender={RECOMMENDER}") as server:
+    store = tmp_path_factory.mktemp("store")
+    with InProcess.serving(store, f"recommender={RECOMMENDER}") as server:
         yield server
 
 
@@ -218,3 +220,14 @@ def test_any_revision_downloads_and_uploads_as_a_model(server, tmp_path):
         "revision": 2,
     }
     assert not any((server.store / "tmp").rglob("*.upload"))
+
+
+@pytest.mark.parametrize("format", ["raw", "npy"])
+def test_a_large_value_that_is_not_in_memory_is_streamed(call, format, monkeypatch):
+    value = np.arange(3 << 19, dtype=np.float64).reshape(3, -1)
+    create = {"op": "create", "name": "large", "dtype": "float64", "shape": value.shape}
+    call("POST", ":commit", json={"operations": [create]})
+    call("PUT", "/variables/large", **npy(value))
+    monkeypatch.setattr(StoredRevision, "peek", lambda *_: None)
+    expected = value.tobytes() if format == "raw" else npy(value)["body"]
+    assert call("GET", f"/variables/large?format={format}").data == expected

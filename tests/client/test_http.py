@@ -1,17 +1,28 @@
 """The client's HTTP, against answers as proxies and broken servers give them."""
 
+import json
 import os
 import socket
 import threading
 import time
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.servers import RECOMMENDER, Server
 
-from varhouse.client import Client
-from varhouse.tensor import InvalidArgumentError, TooLargeError, UnavailableError, VarhouseError
+from varhouse.client import Client, _transport
+from varhouse.client._records import model_info
+from varhouse.runtime import Label, ModelInfo, VersionInfo
+from varhouse.tensor import (
+    InvalidArgumentError,
+    TooLargeError,
+    UnavailableError,
+    UnimplementedError,
+    VarhouseError,
+)
 
 OK = b"HTTP/1.1 200 OK\r\n"
 TENSOR = OK + b"Varhouse-Dtype: uint8\r\nVarhouse-Shape: 3\r\n"
@@ -111,3 +122,87 @@ def test_connections_are_reused_but_not_after_a_restart_or_a_fork(tmp_path, monk
 
         monkeypatch.setattr(os, "getpid", lambda: -1)
         assert (model.read("head/bias"), len(made)) == (1, 3)
+
+
+def answer_of(content, status=200, *headers):
+    text = json.dumps(content).encode()
+    fields = "".join(f"{field}\r\n" for field in (*headers, f"Content-Length: {len(text)}"))
+    return f"HTTP/1.1 {status} -\r\nConnection: close\r\n{fields}\r\n".encode() + text
+
+
+def test_the_client_says_what_it_is():
+    with answering(WHOLE) as (model, requests):
+        model.read("w")
+    assert f"\r\nuser-agent: varhouse/{version('varhouse')}\r\n".encode() in requests[0]
+    assert b"\r\nvarhouse-api: 2\r\n" in requests[0]
+
+
+def test_fields_that_a_later_server_adds_are_ignored():
+    new = {"later": [1]}
+    versions = [{"version": 1, "state": "AVAILABLE", "revision": 2, "error": None} | new]
+    listed = {"name": "m", "versions": versions, "labels": {"l": {"version": 1} | new}} | new
+    assert model_info(listed) == ModelInfo("m", [VersionInfo(1, "AVAILABLE", 2)], {"l": Label(1)})
+
+    line = {"version": 1, "revision": 2, "message": "", "changed": 0, "names": []}
+    history = {"revisions": [line | {"time": "2030-01-01T00:00:00Z"} | new]} | new
+    output = {"name": "y", "datatype": "INT8", "shape": [1], "data": [7], "parameters": new} | new
+    predicted = {"model_name": "m", "model_version": "1", "outputs": [output]} | new
+    predicted["parameters"] = {"revision": 2} | new
+    with answering(answer_of(history), answer_of(predicted)) as (model, _):
+        assert model.revisions()[0].time.year == 2030
+        assert model.predict({})["y"] == 7
+
+
+def test_an_unknown_kind_of_change_is_never_taken_for_a_removal():
+    change = {"name": "w", "revision": 2, "kind": "twisted", "variable": None}
+    feed = {"store": "s", "version": 1, "revision": 2, "reset": None, "changes": [change]}
+    with (
+        answering(answer_of(feed)) as (model, _),
+        pytest.raises(UnimplementedError, match=r"'w'.*'twisted'.*upgrade"),
+    ):
+        model.follow()
+
+
+@pytest.mark.parametrize(
+    ("headers", "pause"),
+    [
+        (["Retry-After: 7"], 7),
+        (["Retry-After: Tue, 01 Jan 2030 00:00:05 GMT", "Date: Tue, 01 Jan 2030 00:00:00 GMT"], 5),
+        (["Retry-After: Thu, 01 Jan 1970 00:00:00 GMT"], 0),
+        (["Retry-After: soon"], 0),
+    ],
+)
+def test_retry_after_is_honoured(headers, pause, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(_transport, "time", SimpleNamespace(sleep=pauses.append, time=time.time))
+    with answering(answer_of("", 429, *headers), WHOLE, retries=1) as (model, _):
+        assert model.read("w").tolist() == [1, 2, 3]
+    assert pauses == [pause]
+
+
+def test_a_wait_past_the_timeout_is_reported_at_once():
+    with (
+        answering(answer_of("", 503, "Retry-After: 3600"), WHOLE, retries=1) as (model, _),
+        pytest.raises(UnavailableError, match="asks to wait 3600 s"),
+    ):
+        model.read("w")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"headers": {"X-A": "secret\r\nX-B: 1"}}, "printable ASCII in the header X-A"),
+        ({"headers": {"X-A": 1}}, "printable ASCII in the header X-A"),
+        ({"headers": {"X-A: secret": "1"}}, "one word"),
+        ({"headers": {"Idempotency-Key": "k"}}, "leave it out"),
+        ({"headers": {"User-Agent": ""}}, "printable ASCII"),
+        ({"headers": {"Authorization": "secret"}, "token": "t"}, "give one"),
+        ({"cert_file": "c.pem"}, "needs an https URL"),
+        ({"key_file": "k.pem"}, "no cert_file"),
+        ({"proxy": "socks5://u:secret@127.0.0.1:1"}, "SOCKS is not supported"),
+    ],
+)
+def test_a_wrong_option_is_refused_at_once(options, words):
+    with pytest.raises(InvalidArgumentError, match=words) as caught:
+        Client(**options)
+    assert "secret" not in str(caught.value)

@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from support import assert_same
-from support.servers import RECOMMENDER, Server
+from support.servers import RECOMMENDER, InProcess
 
 from varhouse import loader
 from varhouse.client import Client
@@ -35,7 +35,7 @@ NAMES = (f"m{n}" for n in itertools.count())
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("served")) as server:
+    with InProcess.serving(tmp_path_factory.mktemp("served")) as server:
         yield server
 
 

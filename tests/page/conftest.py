@@ -1,9 +1,8 @@
-"""A real server, and real Chromium on its page."""
+"""A server, and real Chromium on its page."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 from support import program
-from support.servers import RECOMMENDER, Server
+from support.servers import RECOMMENDER, InProcess
 
 FLAGS = [
     "--disable-gpu",
@@ -18,13 +17,16 @@ FLAGS = [
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("page"), f"recommender={RECOMMENDER}") as server:
+    store = tmp_path_factory.mktemp("page")
+    with InProcess.serving(store, f"recommender={RECOMMENDER}") as server:
         yield server
 
 
 # Not of the session: Playwright's event loop would be in the way of other tests' `asyncio.run`.
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import expect, sync_playwright
+
     chromium = program("chromium", "install it with `apt-get install chromium`")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 from support import assert_same, program
+from support.proxies import nginx
 from support.servers import RECOMMENDER, Server
 
 MARKUP = "<img src=x onerror=alert(1)></script>"
@@ -340,3 +341,24 @@ def test_the_theme_is_the_systems_until_one_is_chosen(page, server):
     button(page, "Light").click()
     page.reload()
     expect(body).to_have_css("background-color", light)
+
+
+def test_the_page_and_the_manual_work_under_a_proxys_prefix(page, server, model, tmp_path):
+    model.add_version({"a/b": np.int32([111]), "a//b": np.int32([222])})
+    directives = (
+        f"location /house/ {{ proxy_pass {server.url}/; proxy_set_header Host $http_host; }}"
+    )
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    with nginx(tmp_path, directives) as url:
+        page.goto(f"{url}/house/#model={model.name}&variable=a%2F%2Fb")
+        expect(page.get_by_role("cell", name="222").first).to_be_visible()
+        expect(page.get_by_text("111", exact=True)).to_have_count(0)
+
+        page.get_by_role("link", name="API", exact=True).click()
+        page.get_by_text("Whether the process answers").first.click()
+        page.get_by_role("button", name="Try it out").click()
+        with page.expect_response("**/house/**/live") as answer:
+            page.get_by_role("button", name="Execute").click()
+        assert answer.value.json() == {"live": True}
+    assert all(address.startswith((f"{url}/house/", "data:")) for address in asked)

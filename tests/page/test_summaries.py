@@ -4,6 +4,7 @@ import math
 import tracemalloc
 import uuid
 import warnings
+from contextlib import closing
 from urllib.parse import quote
 
 import ml_dtypes
@@ -12,11 +13,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
-from support.servers import Server
+from support.servers import InProcess
 
 from varhouse.storage import Store
-from varhouse.storage._difference import difference, touched
-from varhouse.storage._version import StoredRevision
+from varhouse.storage.backend import Backend, StoredRevision
+from varhouse.storage.records import Address
 from varhouse.tensor import InvalidArgumentError, heat_map
 from varhouse.tensor import source as source_module
 from varhouse.tensor.memory import as_source
@@ -76,20 +77,19 @@ def test_a_heat_map_needs_numbers(array):
 
 def test_a_difference_reads_only_the_rows_that_changed(tmp_path, monkeypatch):
     reads, read = [], StoredRevision._read
-    with Store.open(tmp_path) as store:
-        model = store.model("m")
+    with closing(Backend.open(tmp_path)) as backend:
+        model = backend.model(Address("m"))
         model.add_version({name: np.zeros((4096, 64), "f4") for name in "abc"})
         with model.transaction() as transaction:
             transaction.add("a", 2, indices=[7, 4000])
             transaction.assign("b", np.nan, slice="5:8,3")
-        before, after = (model.snapshot(revision)._source for revision in (1, 2))
 
         def spy(source, info, selection):
             reads.append((info.name, selection.indices.tolist()))
             return read(source, info, selection)
 
         monkeypatch.setattr(StoredRevision, "_read", spy)
-        a, b = (difference(before, after, name) for name in touched(before, after))
+        a, b = backend.compare(backend.head(Address("m")), after="", limit=9).variables
 
     assert (a.elements_changed, a.rows_changed, a.max_error, a.new_non_finite) == (128, 2, 2, 0)
     assert (b.elements_changed, b.rows_changed, b.max_error, b.new_non_finite) == (3, 3, None, 3)
@@ -152,7 +152,7 @@ def test_after_clean_up_a_revision_is_compared_with_the_nearest_that_is_kept(tmp
             model.add("b", 1, indices=[2])
         store.model("pinned").set_label("first", revision=1)
         store.gc()
-    with Server(tmp_path) as server:
+    with InProcess.serving(tmp_path) as server:
         pinned, alone = (
             server.request("GET", f"/v1/models/{name}/diff").json() for name in ("pinned", "alone")
         )
