@@ -44,7 +44,10 @@ class Settings(PredictSettings):
     anonymous: Role | Literal["none"] | None = Field(
         None,
         description="the role that needs no token; by default admin over loopback with no token "
-        "set, else predict",
+        "set, none with a tokens file, else predict",
+    )
+    tokens_file: Path | None = Field(
+        None, description="TOML of named tokens, limited to models and labels; read when it changes"
     )
     predict_token: SecretStr | None = None
     read_token: SecretStr | None = None

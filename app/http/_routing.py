@@ -26,16 +26,20 @@ _NARROWED = ("", "/versions/{version}", "/labels/{label}")
 
 @dataclass(frozen=True)
 class Endpoint:
-    """One route. A `role` of None makes it public, and `openapi` adds to its description."""
+    """One route. With no `action` it is public, and `openapi` adds to its description."""
 
     method: str
     path: str
     handler: Handler
-    role: Role | None
+    action: Action[..., Any] | None
     query: type[BaseModel] | None
     body: type[BaseModel] | None
     answer: type[BaseModel] | None
     openapi: dict[str, Any] | None
+
+    @property
+    def role(self) -> Role | None:
+        return None if self.action is None else self.action.role
 
 
 class Routes:
@@ -56,11 +60,10 @@ class Routes:
         openapi: dict[str, Any] | None = None,
     ) -> Callable[[Handler], Handler]:
         """A path that starts with `M` or `V2` stands for a model, its versions and its labels."""
-        role = None if action is None else action.role
 
         def declare(handler: Handler) -> Handler:
             for full in _spelt_out(path):
-                endpoint = Endpoint(method, full, handler, role, query, body, answer, openapi)
+                endpoint = Endpoint(method, full, handler, action, query, body, answer, openapi)
                 self._endpoints.append(endpoint)
             return handler
 
@@ -102,11 +105,12 @@ class Runner:
             call.finish(status, f"{self._endpoint.method} {scope['path']!r}")
 
     async def _respond(self, request: Request) -> Response:
+        action = self._endpoint.action
         try:
-            if self._endpoint.role is not None:
-                request.call.require(self._endpoint.role)  # Before any of the body is read.
             if self._has_address:
                 request.read_address()
+            if action is not None:
+                action.admit(request.call)  # Before any of the body is read.
             return await self._endpoint.handler(request)
         except Exception as error:
             return error_response(request.call.explain(error))

@@ -68,6 +68,7 @@ async def head_when(call: Call, is_wanted: Callable[[Head], bool]) -> Head:
             is_over = not await _ended(call, change, call.seconds_left())
         if is_over:
             service.require_running()
+        call.require_same_grant()
         head = None if is_over else change.result()
         if head is None or call.revision is not None:
             head = await _look(call)

@@ -1,19 +1,16 @@
-"""Who may do what: roles by bearer token."""
+"""Who may do what: roles and scopes by bearer token."""
 
-import hashlib
-import hmac
-import re
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from pydantic import SecretStr
 
+from ...storage.records import Address
 from ...tensor import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
 from .._settings import Role, Settings
-
-_ROLES: tuple[Role, ...] = get_args(Role)
-_RANKS: dict[str, int] = {"none": -1} | {role: rank for rank, role in enumerate(_ROLES)}
-_TOKEN = re.compile(r"[!-~]+")
+from .tokens import Grant, TokensFile, checked_hash, hash_of
 
 
 class Caller(NamedTuple):
@@ -23,84 +20,90 @@ class Caller(NamedTuple):
     is_local: bool
 
 
-class Grant(NamedTuple):
-    """The highest role that a caller has, and whether it showed a token."""
-
-    role: Role | Literal["none"]
-    has_token: bool
-
-    def includes(self, role: Role) -> bool:
-        return _RANKS[self.role] >= _RANKS[role]
-
-
 class Access:
-    """The tokens of one service, read when it starts. It never changes, so threads may share it."""
+    """The tokens of one service, which threads may share. Only those of the tokens file change."""
 
     def __init__(self, settings: Settings) -> None:
-        # Hashes have one length, so comparing them reveals not even a token's.
-        self._hashes: dict[Role, bytes] = {}
-        for role in _ROLES:
-            token = _read_token(settings, role)
-            if token is not None:
-                self._hashes[role] = _hash(token)
-        self._remote = Grant(settings.anonymous or "predict", has_token=False)
+        self._by_role: dict[bytes, Grant] = {}
+        for role in get_args(Role):
+            digest = _role_token(settings, role)
+            if digest is not None:
+                self._by_role[digest] = Grant(role, f"{role}_token")
+        path = settings.tokens_file
+        self._file = None if path is None else TokensFile(path, self._by_role)
+        self._has_tokens = self._file is not None or bool(self._by_role)
+        self._remote = Grant(settings.anonymous or ("predict" if path is None else "none"))
         # `host` alone is not trusted, since another server may run the app on any address.
-        is_open = settings.on_loopback and not self._hashes and settings.anonymous is None
-        self._local = Grant("admin", has_token=False) if is_open else self._remote
+        is_open = settings.on_loopback and not self._has_tokens and settings.anonymous is None
+        self._local = Grant("admin") if is_open else self._remote
+
+    def followed(self) -> AbstractContextManager[None]:
+        """Within the block, changes to the tokens file take effect."""
+        return nullcontext() if self._file is None else self._file.followed()
 
     def identify(self, caller: Caller) -> Grant:
         anonymous = self._local if caller.is_local else self._remote
         # With no token set, one that a client sends out of habit is no reason to refuse it.
-        if not caller.authorization or not self._hashes:
+        if not caller.authorization or not self._has_tokens:
             return anonymous
         scheme, _, token = caller.authorization.partition(" ")
-        sent = _hash(token.strip())
-        roles: list[Role] = [
-            role for role, known in self._hashes.items() if hmac.compare_digest(known, sent)
-        ]
-        if scheme.lower() != "bearer" or not roles:
+        digest = hash_of(token.strip())
+        grant = self._by_role.get(digest)
+        if grant is None and self._file is not None:
+            grant = self._file.grants.get(digest)
+        if scheme.lower() != "bearer" or grant is None:
             raise UnauthenticatedError(
                 "the token is unknown; send one of the server's as `Authorization: Bearer TOKEN`"
             )
-        highest = roles[-1]
-        return Grant(anonymous.role if anonymous.includes(highest) else highest, has_token=True)
+        if anonymous.role == "none" or grant.includes(anonymous.role):
+            return grant
+        return replace(grant, role=anonymous.role)
 
     def require(self, needed: Role, grant: Grant) -> None:
         if grant.includes(needed):
             return
-        if any(_RANKS[role] >= _RANKS[needed] for role in self._hashes):
+        if self._file is not None or any(g.includes(needed) for g in self._by_role.values()):
             remedy = "send such a token as `Authorization: Bearer TOKEN`"
         else:
             remedy = (
                 f"the server has no such token; start it with VARHOUSE_{needed.upper()}_TOKEN set, "
                 "and send that as `Authorization: Bearer TOKEN`"
             )
-        if grant.has_token:
+        if grant.name is not None:
             raise PermissionDeniedError(
                 f"this needs the {needed} role, found a token of the {grant.role} role; {remedy}"
             )
         raise UnauthenticatedError(f"this needs the {needed} role, found no token; {remedy}")
 
 
-def _hash(token: str) -> bytes:
-    return hashlib.sha256(token.encode()).digest()
+def require_reach(grant: Grant, address: Address | None) -> None:
+    """None stands for the whole server. The answer is the same whether the address exists."""
+    if address is None:
+        raise out_of_scope(grant, "this is about the whole server")
+    if not grant.reaches_model(address.model):
+        raise out_of_scope(grant, f"found model {address.model!r}")
+    if not grant.reaches_label(address.label):
+        found = "an address with no label" if address.label is None else f"label {address.label!r}"
+        raise out_of_scope(grant, f"found {found}")
 
 
-def _read_token(settings: Settings, role: Role) -> str | None:
+def out_of_scope(grant: Grant, problem: str) -> PermissionDeniedError:
+    scopes = {"models": grant.models, "labels": grant.labels}
+    limits = [f"{kind} {list(globs)}" for kind, globs in scopes.items() if globs is not None]
+    return PermissionDeniedError(
+        f"token {grant.name!r} is limited to {' and '.join(limits)}, but {problem}; "
+        "stay within those, or use another token"
+    )
+
+
+def _role_token(settings: Settings, role: Role) -> bytes | None:
     secret: SecretStr | None = getattr(settings, f"{role}_token")
     file: Path | None = getattr(settings, f"{role}_token_file")
     variable = f"VARHOUSE_{role.upper()}_TOKEN"
     if secret and file:
         raise InvalidArgumentError(f"found both {variable} and {variable}_FILE; set one of them")
     if file:
-        token = file.read_text("utf-8-sig", "replace").strip()
-    elif secret:
-        token = secret.get_secret_value().strip()
-    else:
-        return None
-    if not _TOKEN.fullmatch(token):
-        raise InvalidArgumentError(
-            f"expected one word of printable ASCII in {file or variable}; make a token with "
-            "`openssl rand -hex 32`"
-        )
-    return token
+        return checked_hash(file.read_text("utf-8-sig", "replace").strip(), file)
+    if secret:
+        return checked_hash(secret.get_secret_value().strip(), variable)
+    return None

@@ -10,10 +10,11 @@ from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from ...runtime.model import WAIT_SECONDS
 from ...storage.records import Address, Committed
-from ...tensor import ResourceExhaustedError, VarhouseError
+from ...tensor import ResourceExhaustedError, UnavailableError, VarhouseError
 from .._settings import Role
-from .access import Caller, Grant
+from .access import Caller, require_reach
 from .core import Service
+from .tokens import Grant
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -61,8 +62,18 @@ class Call:
             self._grant = self.service.access.identify(self.caller)
         return self._grant
 
+    @property
+    def author(self) -> str | None:
+        """Whom revisions and events name."""
+        return self.grant.name
+
     def require(self, role: Role) -> None:
         self.service.access.require(role, self.grant)
+
+    def require_same_grant(self) -> None:
+        """After a long wait, during which the token may have been taken away or narrowed."""
+        if self.service.access.identify(self.caller) != self.grant:
+            raise UnavailableError("the token's rights changed during the wait; try again")
 
     def seconds_left(self) -> float:
         """Of `timeout`, which counts from the first wait, so that a slow upload uses none of it."""
@@ -115,7 +126,8 @@ class Call:
         self.held = 0
         self.service.metrics.count_request(self.route, status, seconds)
         if self.service.settings.access_log:
-            fields = {"status": status, "seconds": round(seconds, 6)}
+            caller = None if self._grant is None else self._grant.name
+            fields = {"caller": caller, "status": status, "seconds": round(seconds, 6)}
             _log.info("%s", request_line, extra={"fields": fields})
 
 
@@ -129,17 +141,27 @@ def _submit(
 class Action(Generic[P, T]):
     """Something that the service does for a caller who has `role`.
 
-    It checks that itself. A transport may check sooner, so as not to read a stranger's body.
+    A limited token must also reach the call's address, unless the action `is_for_all_scopes`: then
+    it shows only what the token reaches. The action checks all that itself. A transport may `admit`
+    a call sooner, so as not to read a stranger's body.
     """
 
     role: Role
     run: Callable[Concatenate[Call, P], Awaitable[T]]
+    is_for_all_scopes: bool = False
+
+    def admit(self, call: Call) -> None:
+        call.require(self.role)
+        if call.grant.is_limited and not self.is_for_all_scopes:
+            require_reach(call.grant, getattr(call, "address", None))
 
     def __call__(self, call: Call, /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
-        call.require(self.role)
+        self.admit(call)
         return self.run(call, *args, **kwargs)
 
 
-def needs(role: Role) -> Callable[[Callable[Concatenate[Call, P], Awaitable[T]]], Action[P, T]]:
+def needs(
+    role: Role, *, is_for_all_scopes: bool = False
+) -> Callable[[Callable[Concatenate[Call, P], Awaitable[T]]], Action[P, T]]:
     """Make a coroutine function an `Action`."""
-    return lambda run: Action(role, run)
+    return lambda run: Action(role, run, is_for_all_scopes)

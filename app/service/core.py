@@ -54,6 +54,7 @@ class Service:
 
     def _start(self, parts: ExitStack) -> None:
         settings = self.settings
+        parts.enter_context(self.access.followed())
         self.backend = open_backend(settings, settings.gc_interval)
         parts.callback(self.backend.close)
         self.metrics = Metrics(self.backend)

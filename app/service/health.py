@@ -25,6 +25,6 @@ async def metrics(call: Call) -> bytes:
     return await call.read(call.service.metrics.render)
 
 
-@needs("predict")
+@needs("predict", is_for_all_scopes=True)
 async def server_version(call: Call) -> str:
     return version("varhouse")

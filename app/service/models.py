@@ -9,6 +9,7 @@ from ...storage.records import Address, Committed
 from ...tensor import NotFoundError
 from ._waiting import written
 from .call import Call, needs
+from .tokens import Grant
 
 
 async def known_models(call: Call, only: str | None = None) -> list[ModelInfo]:
@@ -33,9 +34,21 @@ async def known_models(call: Call, only: str | None = None) -> list[ModelInfo]:
     return [models[name] for name in sorted(models)]
 
 
-@needs("read")
+@needs("read", is_for_all_scopes=True)
 async def list_models(call: Call) -> list[ModelInfo]:
-    return await known_models(call)
+    grant = call.grant
+    found = [model for model in await known_models(call) if grant.reaches_model(model.name)]
+    if grant.labels is None:
+        return found
+    narrowed = (_as_seen_through_labels(model, grant) for model in found)
+    return [model for model in narrowed if model.labels]
+
+
+def _as_seen_through_labels(model: ModelInfo, grant: Grant) -> ModelInfo:
+    labels = {name: label for name, label in model.labels.items() if grant.reaches_label(name)}
+    labelled = {label.version for label in labels.values()}
+    versions = [info for info in model.versions if info.version in labelled]
+    return replace(model, versions=versions, labels=labels)
 
 
 class VersionStatus(NamedTuple):

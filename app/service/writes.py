@@ -2,12 +2,15 @@
 
 from ...storage.records import Commit, Committed, Revert
 from ._waiting import head_of, written
+from .access import out_of_scope
 from .call import Call, needs
 
 
 @needs("write")
 async def commit(call: Call, request: Commit) -> Committed:
     call.service.limits.check_count(len(request.operations), "operations")
+    if request.set_label is not None and not call.grant.reaches_label(request.set_label):
+        raise out_of_scope(call.grant, f"found label {request.set_label!r}")
     return await _commit(call, request)
 
 

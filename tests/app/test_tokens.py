@@ -1,0 +1,170 @@
+"""The tokens file: scopes, changes without a restart, and files that are wrong."""
+
+import hashlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.servers import InProcess, Server, command, eventually
+
+from varhouse.app import Settings
+from varhouse.app.service.access import Access, Caller
+from varhouse.tensor import InvalidArgumentError, PermissionDeniedError
+
+TOKENS = """
+[root]
+token = "root-secret"
+role = "admin"
+
+[team]
+token = "team-secret"
+role = "admin"
+models = ["ranker*"]
+
+[tenant]
+token = "tenant-secret"
+role = "admin"
+models = ["ranker*"]
+labels = ["mine*"]
+"""
+FOR_ANYONE = re.compile(r"/(healthz|readyz|docs|openapi\.json|static/.*|v2/health/\w+|v2|)")
+
+
+def bearer(name):
+    return {"Authorization": f"Bearer {name}-secret"}
+
+
+@pytest.fixture
+def server(tmp_path):
+    (tmp_path / "tokens.toml").write_text(TOKENS)
+    with InProcess.serving(tmp_path / "store", tokens_file=tmp_path / "tokens.toml") as server:
+        server.tokens = tmp_path / "tokens.toml"
+        with server.client("root-secret") as client:
+            for name in ("ranker", "search"):
+                client.model(name).add_version({"w": np.zeros(2)})
+                for label in ("mine", "theirs"):
+                    client.model(name).set_label(label, version=1)
+        yield server
+
+
+def test_every_route_keeps_a_token_in_its_scope(server):
+    def status(method, template, token, model, label):
+        path = template.format(model=model, label=label, version=1)
+        return server.request(method, f"{path}?timeout=0&unknown", headers=bearer(token)).status
+
+    walked = 0
+    for route in server.app.routes:
+        template = re.sub(r"{(?!model|label|version)\w+(:path)?}", "w", route.path)
+        if FOR_ANYONE.fullmatch(template) or template == "/v1/models":
+            continue
+        for method in route.methods - {"HEAD"}:
+            walked += 1
+            # The same for what exists and what does not, so a refusal gives no name away.
+            for model in ("search", "absent"):
+                assert status(method, template, "team", model, "mine") == 403, template
+                assert status(method, template, "tenant", model, "mine") == 403, template
+            assert status(method, template, "tenant", "ranker", "theirs") == 403, template
+            is_refused = status(method, template, "team", "ranker", "theirs") == 403
+            assert is_refused == ("{model}" not in template), template
+            if "{label}" in template:
+                assert status(method, template, "tenant", "ranker", "mine") != 403, template
+    assert walked > 60
+
+
+def test_a_listing_has_only_what_the_token_reaches(server):
+    def listed(name):
+        with server.client(f"{name}-secret") as client:
+            return {model.name: sorted(model.labels) for model in client.models()}
+
+    assert list(listed("root")) == ["ranker", "search"]
+    assert listed("team") == {"ranker": ["mine", "theirs"]}
+    assert listed("tenant") == {"ranker": ["mine"]}
+    assert server.request("GET", "/v1/models/ranker").status == 401
+    assert server.request("GET", "/metrics", headers=bearer("root")).status == 200
+
+
+def test_a_commit_cannot_set_a_label_out_of_its_reach(server):
+    with server.client("tenant-secret") as client:
+        model = client.model("ranker", label="mine")
+        with (
+            pytest.raises(PermissionDeniedError, match=r"'tenant'.*\['mine\*'\].*'stable'"),
+            model.transaction(set_label="stable") as t,
+        ):
+            t.add("w", 1)
+        assert not model.read("w").any()
+
+
+def test_tokens_change_without_a_restart_and_a_broken_file_changes_nothing(server, caplog):
+    def status(name, query=""):
+        path = f"/v1/models/ranker/variables{query}"
+        return server.request("GET", path, headers=bearer(name)).status
+
+    digest = hashlib.sha256(b"new-secret").hexdigest().upper()
+    with ThreadPoolExecutor() as pool, server.client("root-secret") as root:
+        waiting = pool.submit(status, "team", "?min_revision=2")
+        saved_on_windows = TOKENS.replace("team-secret", "other") + (
+            f'[new]\ntoken_sha256 = "{digest}"\nrole = "read"\n'
+        )
+        server.tokens.write_text(saved_on_windows, "utf-8-sig", newline="\r\n")
+        eventually(lambda: status("new") == 200)
+        assert status("team") == 401
+        root.model("ranker").add("w", 1)
+        assert waiting.result() == 401
+
+    for number, spoil in enumerate(
+        [lambda: server.tokens.write_text("[new"), server.tokens.unlink]
+    ):
+        spoil()
+        eventually(lambda n=number: caplog.text.count("stay as they were") > n)
+        assert status("new") == 200
+    server.tokens.write_text("")
+    eventually(lambda: status("new") == 401)
+
+
+GOOD = '[a]\ntoken = "hush"\nrole = "read"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("[a", "expected TOML"),
+        (GOOD + GOOD, "twice"),
+        (GOOD.removeprefix("[a]\n"), r"start each token with \[NAME\]"),
+        (GOOD + 'model = ["m"]', r"in \[a\], model: Extra.*takes: .*models"),
+        (GOOD + 'models = "m"', "models: .* valid list"),
+        (GOOD + 'labels = ["x, y"]', "can match no name"),
+        (GOOD.replace("read", "reader"), "role: .*'predict'"),
+        (GOOD.replace("hush", "hush now"), "one word"),
+        (GOOD.replace("hush", ""), "one word"),
+        (GOOD.replace("token", "token_sha256"), "64 hexadecimal"),
+        (GOOD + 'token_sha256 = "hush"', "exactly one"),
+        ('[a]\nrole = "read"', "exactly one"),
+        (GOOD + GOOD.replace("[a]", "[b]"), "'a' and 'b' have the same token"),
+        (GOOD.replace("hush", "by-role"), "'write_token' and 'a' have the same token"),
+        (GOOD.replace("[a]", '["a\\n"]'), "printable"),
+    ],
+)
+def test_a_wrong_file_is_explained_without_its_secrets(tmp_path, text, problem):
+    (tmp_path / "t.toml").write_text(text)
+    with pytest.raises(InvalidArgumentError, match=f"t.toml: .*{problem}") as caught:
+        Access(Settings(tokens_file=tmp_path / "t.toml", write_token="by-role"))
+    assert "hush" not in str(caught.value)
+
+
+def test_a_token_may_do_what_anyone_may(tmp_path):
+    (tmp_path / "t.toml").write_text(GOOD)
+    access = Access(Settings(tokens_file=tmp_path / "t.toml", anonymous="write"))
+    grant = access.identify(Caller("bearer  hush ", is_local=False))
+    assert (grant.role, grant.name) == ("write", "a")
+
+
+def test_the_access_log_names_the_caller(tmp_path):
+    file = tmp_path / "tokens.toml"
+    refused = command("serve", "--tokens-file", file, cwd=tmp_path)
+    assert (refused.returncode, "No such file" in refused.stderr) == (2, True)
+    file.write_text(TOKENS)
+    with Server(tmp_path / "store", "--tokens-file", file, "--access-log") as server:
+        server.request("GET", "/v1/models/search/variables", headers=bearer("team"))
+    assert '"caller": "team", "status": 403' in server.log
+    assert "-secret" not in server.log
