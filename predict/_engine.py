@@ -225,9 +225,11 @@ class Engine:
             if change.name not in self._session.targets:
                 if change.info and change.info.in_graph:
                     self._give_up()  # Only the graph's own restore op knows where it goes.
+            elif change.info is None:
+                self._give_up()  # The graph has lost a variable.
             elif change.delta and at > last_whole.get(change.name, -1):
                 deltas.append(change)
-            elif change.info and change.value is not None and at == last_whole[change.name]:
+            elif change.value is not None and at == last_whole[change.name]:
                 values[change.info] = change.value
         self._session.assign(values)
         self._variables = self._variables.updated({info.name: info for info in values})

@@ -5,96 +5,122 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from ..loader.files import contents, is_inside
-from ..loader.tensorflow.restore_op import node_name, restore_targets
+from ..loader.files import contents
+from ..loader.tensorflow import startup
+from ..loader.tensorflow.dataflow import Dataflow
+from ..loader.tensorflow.restore_op import RestoreTarget, node_name, restore_targets
 from ..loader.tensorflow.saved_model import graph_file
-from ..tensor import (
-    DType,
-    InvalidArgumentError,
-    PermissionDeniedError,
-    Source,
-    TensorSpec,
-)
-from ._effects import Effects, GraphEffects
+from ..tensor import DType, PermissionDeniedError, Source, TensorSpec
+from ..tensor.notices import some_of
+from ._effects import GraphEffects
 from ._signature import LoadedSignature
+from ._state import bookkeeping, unfilled
 from ._tensorflow import lacks, tensorflow
-
-_INIT_SIGNATURE = "__saved_model_init_op"
-_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
 
 class Graph:
     """The meta graph of `source`. With `screen`, ops that leave the process are refused.
 
-    `targets` are the nodes of each variable that the graph restores. `assets` maps a tensor to
-    the file whose path it is fed while loading.
+    `targets` are the nodes of each variable, and `unrestored` the variables with a node that the
+    restore op does not fill. `assets` maps a tensor to the file whose path it is fed while loading.
+    A Session uses it on one thread while it loads, and then drops it.
     """
 
     def __init__(self, source: Source, *, screen: bool) -> None:
         self.meta = _meta_graph(source)
-        self.assets = _assets(self.meta)
-        self.init_ops = _init_ops(self.meta)
-        by_key = restore_targets(self.meta)
-        self.targets = {
-            info.name: list(targets.values())
-            for info in source.variables.values()
-            if (targets := {t.node: t for key in info.keys for t in by_key.get(key, ())})
-        }
-        self.signatures = {
-            name: signature
-            for name, signature in sorted(self.meta.signature_def.items())
-            if not name.startswith("__saved_model_")
-        }
-        saver = self.meta.saver_def
+        self.assets = startup.assets(self.meta)
+        self.init_ops = startup.init_ops(self.meta)
+        self.targets = startup.variable_nodes(self.meta, source)
+        self.unrestored = _unrestored(self.meta, self.targets)
+        self._signatures = startup.callable_signatures(self.meta)
         walker = GraphEffects(self.meta.graph_def, set(map(node_name, self.assets)))
-        self.effects = {
+        self._effects = {
             name: walker.of(_tensors(s.outputs).values(), _tensors(s.inputs).values())
-            for name, s in self.signatures.items()
+            for name, s in self._signatures.items()
         }
+        self._check_ops(walker, screen)
+
+        flow = Dataflow(self.meta)
+        held = {
+            target.node: source.variables[name]
+            for name, targets in self.targets.items()
+            for target in targets
+        }
+        written = {node for effects in self._effects.values() for node in effects.variables}
+        self._bookkeeping = bookkeeping(flow, {node: held.get(node) for node in written})
+        loading = flow.initializers + flow.writes_of([self.meta.saver_def.restore_op_name])
+        filled = {*map(flow.node, held), *(write.target() for write in loading)}
+        self._unfilled = {name: unfilled(run, filled) for name, run in flow.signatures.items()}
+
+    def loaded_signatures(self, graph: Any) -> dict[str, LoadedSignature]:
+        """The signatures, given the imported `tf.Graph`, which knows what old ones leave out."""
+        return {name: self._loaded(name, graph) for name in self._signatures}
+
+    def _check_ops(self, walker: GraphEffects, screen: bool) -> None:
+        saver = self.meta.saver_def
         total = walker.of(
             [saver.restore_op_name, *self.init_ops],
             [saver.filename_tensor_name, *self.assets],
             loading=True,
         )
-        for effects in self.effects.values():
+        for effects in self._effects.values():
             total.merge(effects)
-        if missing := walker.missing(total.ops):
+        missing = walker.missing(total.ops)
+        if missing:
             raise lacks(missing)
-        if screen and (unsafe := sorted(total.unsafe)):
+        unsafe = sorted(total.unsafe)
+        if screen and unsafe:
             raise PermissionDeniedError(
                 f"the uploaded graph has ops that touch files or run Python: {', '.join(unsafe)}. "
                 "If you trust it, start the server with --allow-unsafe-ops",
                 ({"op": op} for op in unsafe),
             )
 
-    def loaded_signatures(self, graph: Any) -> dict[str, LoadedSignature]:
-        """The signatures, given the imported `tf.Graph`, which knows what old ones leave out."""
-        return {name: self._loaded(name, graph, self.effects[name]) for name in self.signatures}
-
-    def _loaded(self, name: str, graph: Any, effects: Effects) -> LoadedSignature:
-        signature = self.signatures[name]
+    def _loaded(self, name: str, graph: Any) -> LoadedSignature:
+        signature = self._signatures[name]
         feeds, fetches = _tensors(signature.inputs), _tensors(signature.outputs)
         inputs = {a: _spec(signature.inputs[a], graph, tensor) for a, tensor in feeds.items()}
         outputs = {a: _spec(signature.outputs[a], graph, tensor) for a, tensor in fetches.items()}
-        writes = {
-            variable: [t for t in targets if t.slice or t.node in effects.variables]
-            for variable, targets in self.targets.items()
-            if any(target.node in effects.variables for target in targets)
-        }
-        stored = {target.node for targets in writes.values() for target in targets}
-        specs = {**inputs, **outputs}
-        odd = [a for a, spec in specs.items() if not spec.dtype or spec.dtype.kind == "opaque"]
-        refusal = None
-        if unstored := sorted((effects.variables - stored) | effects.tables):
-            refusal = (
-                f"it changes {', '.join(map(repr, unstored))}, which is no stored variable, so "
-                "its answers would belong to no revision"
-            )
-        elif odd:
-            refusal = f"{odd[0]!r} is no dense tensor; export the signature with dense ones"
         return LoadedSignature(
-            name, inputs, outputs, feeds, fetches, writes, effects.may_linger, refusal
+            name,
+            inputs,
+            outputs,
+            feeds,
+            fetches,
+            writes=self._writes(name),
+            may_linger=self._effects[name].may_linger,
+            refusal=self._refusal(name, {**inputs, **outputs}),
         )
+
+    def _writes(self, name: str) -> dict[str, list[RestoreTarget]]:
+        """Bookkeeping alone is no write. Beside a real write it is committed too."""
+        nodes = self._effects[name].variables
+        if nodes <= self._bookkeeping:
+            return {}
+        return {
+            variable: [target for target in targets if target.slice or target.node in nodes]
+            for variable, targets in self.targets.items()
+            if any(target.node in nodes for target in targets)
+        }
+
+    def _refusal(self, name: str, specs: Mapping[str, TensorSpec]) -> str | None:
+        effects = self._effects[name]
+        stored = {target.node for targets in self.targets.values() for target in targets}
+        unstored = sorted((effects.variables - stored - self._bookkeeping) | effects.tables)
+        if unstored:
+            return (
+                f"it changes {some_of(unstored)}, which is no stored variable, so its answers "
+                "would belong to no revision"
+            )
+        if self._unfilled[name]:
+            return (
+                f"it reads {some_of(self._unfilled[name])}, which the model neither stores nor "
+                "initializes; export it with all of its variables and its tables' initializers"
+            )
+        for alias, spec in specs.items():
+            if not spec.dtype or spec.dtype.kind == "opaque":
+                return f"{alias!r} is no dense tensor; export the signature with dense ones"
+        return None
 
 
 def _meta_graph(source: Source) -> Any:
@@ -108,22 +134,10 @@ def _meta_graph(source: Source) -> Any:
     return next(g for g in model.meta_graphs if set(g.meta_info_def.tags) == set(source.tags))
 
 
-def _assets(meta: Any) -> dict[str, str]:
-    assets = list(meta.asset_file_def)
-    if not assets and "saved_model_assets" in meta.collection_def:
-        parse = tensorflow("core.protobuf.meta_graph_pb2").AssetFileDef.FromString
-        assets = [parse(a.value) for a in meta.collection_def["saved_model_assets"].any_list.value]
-    for asset in assets:
-        if not is_inside(asset.filename):
-            raise InvalidArgumentError(f"the asset {asset.filename!r} is outside the model")
-    return {asset.tensor_info.name: asset.filename for asset in assets}
-
-
-def _init_ops(meta: Any) -> list[str]:
-    if _INIT_SIGNATURE in meta.signature_def:
-        return [info.name for info in meta.signature_def[_INIT_SIGNATURE].outputs.values()]
-    found = (meta.collection_def[key] for key in _INIT_COLLECTIONS if key in meta.collection_def)
-    return next((list(collection.node_list.value) for collection in found), list[str]())
+def _unrestored(meta: Any, targets: Mapping[str, list[RestoreTarget]]) -> list[str]:
+    by_key = restore_targets(meta) if meta.saver_def.restore_op_name else {}
+    restored = {target.node for listed in by_key.values() for target in listed}
+    return [name for name in targets if any(t.node not in restored for t in targets[name])]
 
 
 def _tensors(infos: Mapping[str, Any]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import loader
-from ..loader.tensorflow.restore_op import RestoreTarget
+from ..loader.tensorflow.restore_op import RestoreTarget, node_name
 from ..loader.tensorflow.saved_model import graph_file
 from ..tensor import DType, FailedPreconditionError, Source, VarhouseError, VariableInfo
 from ..tensor.delta import Delta
@@ -27,7 +27,10 @@ _MAX_SCATTER_RANK = 7
 
 
 class Session:
-    """Holds the values of `source`. Callers keep changes apart from each other and from runs."""
+    """Holds the values of `source`, and runs its signatures.
+
+    An Engine owns it. Runs may overlap, but the engine keeps a change apart from all else.
+    """
 
     def __init__(self, source: Source, options: Options, *, screen: bool) -> None:
         if not graph_file(source):
@@ -68,14 +71,17 @@ class Session:
         loader.save(source, folder)
         paths = {tensor: folder / "assets" / name for tensor, name in graph.assets.items()}
         saver = graph.meta.saver_def
-        prefix = {saver.filename_tensor_name: folder / "variables" / "variables"}
-        restore = [saver.restore_op_name] if saver.restore_op_name and len(source) else []
-        for ops, feeds in ((restore, paths | prefix), (graph.init_ops, paths)):
-            if ops:
-                targets = tuple(op.partition(":")[0] for op in ops)
-                values = (np.array(bytes(path), object) for path in feeds.values())
-                self._callable(tuple(feeds), (), targets, 0)(*values)
+        if saver.restore_op_name and len(source):
+            prefix = {saver.filename_tensor_name: folder / "variables" / "variables"}
+            self._run_with_paths([saver.restore_op_name], paths | prefix)
         shutil.rmtree(folder / "variables", ignore_errors=True)
+        self.assign({source.variables[name]: source[name] for name in graph.unrestored})
+        if graph.init_ops:
+            self._run_with_paths(graph.init_ops, paths)
+
+    def _run_with_paths(self, ops: Sequence[str], feeds: Mapping[str, Path]) -> None:
+        values = (np.array(bytes(path), object) for path in feeds.values())
+        self._callable(tuple(feeds), (), tuple(map(node_name, ops)), 0)(*values)
 
     def runner(
         self, signature: LoadedSignature, *, on_this_thread: bool = False
@@ -127,15 +133,17 @@ class Session:
             for target in self.targets[info.name]
         }
         if feeds:
-            names = tuple(f"{node}/value:0" for node in feeds), tuple(f"{n}/assign" for n in feeds)
-            self._callable(names[0], (), names[1], None)(*feeds.values())
+            placeholders = tuple(f"{node}/value:0" for node in feeds)
+            assignments = tuple(f"{node}/assign" for node in feeds)
+            self._callable(placeholders, (), assignments, None)(*feeds.values())
 
     def apply(self, info: VariableInfo, delta: Delta) -> None:
         """Change some rows or elements in place."""
         if not _can_scatter(info):
             value = self.read(info).copy()
             delta.apply(value)
-            return self.assign({info: value})
+            self.assign({info: value})
+            return
         depth = len(info.shape) if delta.values.shape[1] == 1 else 1
         indices = np.stack(np.unravel_index(delta.indices.astype(np.int64), info.shape[:depth]), 1)
         values = delta.values.reshape(-1, *info.shape[depth:])
@@ -144,7 +152,6 @@ class Session:
             feeds = (f"{node}/indices:0", f"{node}/value:0")
             scatter = self._callable(feeds, (), (f"{node}/scatter",), None)
             scatter(*_within(target.slice, info, indices, values))
-        return None
 
 
 def _make_callable(

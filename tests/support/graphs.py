@@ -218,3 +218,74 @@ def edit(path, change):
     model = SavedModel.FromString((path / "saved_model.pb").read_bytes())
     change(model.meta_graphs[0])
     (path / "saved_model.pb").write_bytes(model.SerializeToString())
+
+
+def keras_with_books(path, *, monte_carlo):
+    """An LSTM with dropout, and a layer that keeps metrics. Each call writes to both."""
+    import keras
+
+    class Watch(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.auc = keras.metrics.Mean(), keras.metrics.AUC()
+
+        def call(self, x):
+            self.mean.update_state(x)
+            self.auc.update_state(tf.ones_like(x), tf.sigmoid(x))
+            return x
+
+    x = keras.Input((2, 2), name="x")
+    y = Watch()(keras.layers.LSTM(32, dropout=0.2)(x))
+    if monte_carlo:
+        y = keras.layers.Dropout(0.5)(y, training=True)
+    keras.Model(x, y).export(path, verbose=False)
+
+
+def counters(path):
+    """State that looks like bookkeeping. Only the generator's is."""
+    v = variables(calls=0, **{"shown/count": 0, "kept/total": 0.0}, weight=1.0)
+    generator = tf.random.Generator.from_seed(1)
+
+    def writing(name):
+        def run(x):
+            v[name].assign_add(tf.ones_like(v[name]))
+            return {"y": x}
+
+        return run, FLOATS
+
+    def learn(x):
+        v["weight"].assign_add(v["kept/total"] + generator.normal([]))
+        return {"y": x}
+
+    save(
+        path,
+        v | {"generator": generator},
+        noise=(lambda x: {"y": x + generator.normal(tf.shape(x))}, FLOATS),
+        count=writing("calls"),
+        show=writing("shown/count"),
+        shown=(lambda: {"count": v["shown/count"].read_value()},),
+        keep=writing("kept/total"),
+        learn=(learn, FLOATS),
+    )
+
+
+def never_filled(path, what):
+    """A TF1 model whose default signature needs a table or a variable that nothing fills."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.int64, [None])
+        lost = v1.Variable(1, dtype=tf.int64, name="lost", collections=[])
+        entries = tf.lookup.KeyValueTensorInitializer([1], [2], tf.int64, tf.int64)
+        table = tf.lookup.StaticHashTable(entries, 0, name="lost_table")
+        kept = v1.Variable(2, dtype=tf.int64, name="kept")
+        outputs = {
+            "serving_default": table.lookup(x) if what == "table" else x * lost,
+            "guarded": tf.cond(x[0] < 0, lambda: x * lost, lambda: x * kept),
+        }
+        signatures = {
+            name: v1.saved_model.predict_signature_def({"x": x}, {"y": y})
+            for name, y in outputs.items()
+        }
+        session.run(kept.initializer)
+        builder = v1.saved_model.Builder(str(path))
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures, main_op=tf.no_op())
+        builder.save()
