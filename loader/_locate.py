@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from ..tensor import InvalidArgumentError
-from ._recognise import recognise, refuse_foreign
+from ._foreign import refuse_foreign
+from ._formats import CHECKPOINT_V1, SHARD_INDEX, recognise
 from .files import Files
 from .tensorflow.bundle import Bundle, read_bundle
 from .tensorflow.bundle_v1 import read_bundle_v1
@@ -57,7 +58,8 @@ def read_checkpoint(files: Files, path: Path) -> Bundle | None:
     prefix = prefix_of(path)
     if ".data-" in path.name and path.is_file() and prefix != path:
         return read_bundle(files, prefix)  # Reports the missing index.
-    if not (count := _V1_SHARD.search(path.name)):
+    count = _V1_SHARD.search(path.name)
+    if not count:
         if prefix != path and prefix.is_file() and is_table(files[prefix]):
             return read_bundle_v1(files, [prefix])
         if path.name == "variables" and path.is_file():
@@ -100,23 +102,16 @@ def find_in_folder(files: Files, folder: Path) -> Path:
     """The one model in a folder that is no SavedModel itself, or the folder to look in next."""
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     plain = [path for path in paths if path.is_file()]
-    if (state := folder / "checkpoint") in plain and not recognise(files[state]):
+    state = folder / "checkpoint"
+    if state in plain and not recognise(files[state]):
         prefix = newest_prefix(files, state)
         if any(prefix_of(path) == prefix_of(prefix) for path in prefix.parent.iterdir()):
             return prefix
-    found = list({prefix_of(path): path for path in plain if path.suffix == ".index"}.values())
-    if not found:
-        kinds = {
-            path: recognise(files[path]) for path in plain if not _BUNDLE_PART.search(path.name)
-        }
-        found = [path for path, kind in kinds.items() if kind == "shards"]
-        found = found or list(
-            {prefix_of(p): p for p, kind in kinds.items() if kind == "table"}.values()
-        )
-        found = found or [path for path, kind in kinds.items() if kind]
+    found = _model_files(files, plain)
     if not found:
         found = [path for path in paths if path.is_dir()]
-        if versions := [path for path in found if path.name.isdecimal()]:
+        versions = [path for path in found if path.name.isdecimal()]
+        if versions:
             return max(versions, key=lambda path: int(path.name))
     if len(found) == 1:
         return found[0]
@@ -131,3 +126,18 @@ def find_in_folder(files: Files, folder: Path) -> Path:
     raise InvalidArgumentError(
         f"{folder} is no model: found no saved_model.pb, checkpoint or weights file in it"
     )
+
+
+def _model_files(files: Files, paths: list[Path]) -> list[Path]:
+    """One file for each model. A checkpoint or an index stands for the files beside it."""
+    bundles = {prefix_of(path): path for path in paths if path.suffix == ".index"}
+    if bundles:
+        return list(bundles.values())
+    formats = {path: recognise(files[path]) for path in paths if not _BUNDLE_PART.search(path.name)}
+    indexes = [path for path, format in formats.items() if format is SHARD_INDEX]
+    if indexes:
+        return indexes
+    tables = {prefix_of(path): path for path, format in formats.items() if format is CHECKPOINT_V1}
+    if tables:
+        return list(tables.values())
+    return [path for path, format in formats.items() if format]

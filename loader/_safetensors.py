@@ -1,6 +1,7 @@
 """safetensors: a JSON header, then the tensors end to end."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from ..tensor.buffers import to_buffer
 from ._notes import apply_note, dump_notes, load_notes, note_of
 from ._source import Contents
 from ._stored import Stored, laid_out
-from .files import File
+from .files import File, Files
 from .tensorflow.tensor_proto import checked_shape
 
 _MAX_HEADER_BYTES = 100_000_000
@@ -17,7 +18,19 @@ _METADATA = "__metadata__"
 _NOTES = "varhouse"
 
 
-def read(file: File, found: Contents) -> None:
+def matches(file: File, head: bytes) -> bool:
+    return head[8:9] == b"{" and head[4:8] == bytes(4)
+
+
+def read(files: Files, shards: Sequence[File]) -> Contents:
+    found = Contents("safetensors")
+    for shard in shards:
+        _read_shard(shard, found)
+    found.infos.sort(key=lambda info: info.name)
+    return found
+
+
+def _read_shard(file: File, found: Contents) -> None:
     size = int.from_bytes(file.read(0, 8), "little")
     file.require(8, size)
     if size > _MAX_HEADER_BYTES:

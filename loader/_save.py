@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
@@ -24,6 +23,7 @@ from ..tensor.memory import as_source
 from ..tensor.replacing import frozen_copies, warn_of_unread
 from ..tensor.source import Progress
 from ._edits import Edited, Edits
+from ._formats import WRITTEN
 from .output import check_not_input, staging
 from .tensorflow.bundle import shard_path
 from .tensorflow.model_writer import (
@@ -38,16 +38,12 @@ from .tensorflow.saved_model import graph_file
 Format = Literal["saved_model", "checkpoint", "tar", "safetensors", "hdf5", "npz"]
 
 _SUFFIXES: dict[str, Format] = {
-    ".safetensors": "safetensors",
-    ".h5": "hdf5",
-    ".hdf5": "hdf5",
-    ".npz": "npz",
+    **{suffix: cast(Format, name) for name in WRITTEN for suffix in WRITTEN[name].suffixes},
     ".tar": "tar",
     ".ckpt": "checkpoint",
 }
 _PREFIX = re.compile(r"\.ckpt(-\d+)?$")
 _NO_SUFFIX = re.compile(r"(\.v?\d.*)?")  # As in ranker-1.5 and ranker.v2.
-_ONE_FILE = ("safetensors", "hdf5", "npz")
 _KEYED = ("saved_model", "checkpoint", "checkpoint_v1")
 
 
@@ -141,13 +137,14 @@ def _checked(source: Source, edits: Edits, format: Format, progress: Progress | 
     with_graph = format in ("saved_model", "tar") and bool(graph_file(source))
     # Objects restore by key and not by name, so a renamed checkpoint must be a name-based one.
     keep_keys = (
-        format not in _ONE_FILE and source.format in _KEYED and (with_graph or not edits.renames)
+        format not in WRITTEN and source.format in _KEYED and (with_graph or not edits.renames)
     )
     edited = Edited(source, edits, keep_keys=keep_keys, progress=progress)
     problems = edited.problems
-    if format in _ONE_FILE:
+    if format in WRITTEN:
         for name, info in edited.variables.items():
-            if problem := _module(format).cannot_hold(info):
+            problem = WRITTEN[format].writer.cannot_hold(info)
+            if problem:
                 problems.append(
                     (edited.origins[name].name, f"{problem}; skip it, or export to .h5")
                 )
@@ -169,11 +166,6 @@ def _check_set_is_read(source: Source, edited: Edited) -> list[tuple[str, str]]:
     if not problems:
         warn_of_unread(source, changed)
     return problems
-
-
-def _module(format: Format) -> Any:
-    """The module of a one-file format, which has `cannot_hold` and `write`."""
-    return import_module("._hdf5_writer" if format == "hdf5" else f"._{format}", __package__)
 
 
 def _check_target(source: Source, path: Path, format: Format, prefix: str | None) -> None:
@@ -200,8 +192,8 @@ def _tar(source: Source, edited: Edited) -> Iterator[Buffer]:
 
 def _write(source: Source, edited: Edited, path: Path, format: Format, prefix: str | None) -> None:
     with staging(path) as staged:
-        if format in _ONE_FILE:
-            _module(format).write(edited, staged)
+        if format in WRITTEN:
+            WRITTEN[format].writer.write(edited, staged)
         elif format == "tar":
             _write_file(staged, _tar(source, edited))
         else:

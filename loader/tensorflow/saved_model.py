@@ -20,7 +20,7 @@ from ...tensor import (
     VariableInfo,
 )
 from ...tensor.spec import format_shape
-from .._recognise import refuse_foreign
+from .._foreign import refuse_foreign
 from .._source import Contents
 from ..files import Files, contents, is_inside
 from ._object_graph import ObjectGraph
