@@ -36,9 +36,10 @@ def difference(before: StoredRevision | None, after: StoredRevision, name: str) 
     rows = _rows_of_delta(before, after, name)
     found = diff(_Part(before, name, rows), _Part(after, name, rows)).changed
     if not found:  # Written, but with the value that it had.
-        return Touched(name, old, new, "changed", 0, 0, None, 0)
+        return Touched(name, old, new, "changed", 0, 0, None, 0, [])
     measured = vars(found[0])
-    return Touched(name, old, new, **{key: measured[key] for key in _MEASURES})
+    first = found[0].first_rows if rows is None else rows[found[0].first_rows].tolist()
+    return Touched(name, old, new, **{key: measured[key] for key in _MEASURES}, first_rows=first)
 
 
 def _written(source: StoredRevision, name: str) -> int | None:

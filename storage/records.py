@@ -104,6 +104,7 @@ class Touched:
     rows_changed: int | None = None
     max_error: float | None = None
     new_non_finite: int | None = None
+    first_rows: list[int] | None = None
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,15 @@ from .source import Progress, Source
 from .spec import TensorSpec
 from .variables import VariableInfo
 
+_FIRST_ROWS = 100
+
 
 @dataclass
 class Difference:
     """A variable that both sides have, under its name in the first.
 
     The counts are None if the values cannot be compared, as when the shapes differ. `max_error`
-    is over the elements that are finite on both sides.
+    is over the elements that are finite on both sides. `first_rows` are the lowest 100 that differ.
     """
 
     name: str
@@ -33,6 +35,7 @@ class Difference:
     rows_changed: int | None = None
     max_error: float | None = None
     new_non_finite: int | None = None
+    first_rows: list[int] | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -130,6 +133,7 @@ def _measure(change: Difference, pairs: Iterator[tuple[Array, Array]], atol: flo
     width = int(np.prod([size or 0 for size in (change.before.shape or ())[1:]]))
     elements = rows = non_finite = start = 0
     last_row = -1
+    change.first_rows = []
     for x, y in pairs:
         at = _unequal(x, y)
         if at.size and x.dtype != object:
@@ -145,7 +149,9 @@ def _measure(change: Difference, pairs: Iterator[tuple[Array, Array]], atol: flo
             at = at if is_exact else at[~same]
         if at.size:
             touched = (at + start) // width
-            rows += int(np.count_nonzero(np.diff(touched, prepend=last_row)))
+            new_rows = touched[np.diff(touched, prepend=last_row) != 0]
+            change.first_rows += new_rows[: max(_FIRST_ROWS - rows, 0)].tolist()
+            rows += new_rows.size
             elements, last_row = elements + at.size, touched[-1]
         start += x.size
     change.elements_changed, change.rows_changed, change.new_non_finite = elements, rows, non_finite

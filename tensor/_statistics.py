@@ -1,13 +1,14 @@
 """Summaries of a variable's values, computed in pieces."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ._errors import InvalidArgumentError
 from .dtypes import Array, DType
 from .source import Progress, Source
+from .spec import Shape
 
 _MAX_BINS = 1 << 16
 
@@ -25,7 +26,8 @@ class Histogram:
 class Statistics:
     """`non_finite` counts NaNs and infinities, which the other figures leave out.
 
-    Complex numbers count by magnitude. Strings, or no finite value, leave the figures None.
+    `first_non_finite` is the index of the first of those, with an entry for each axis. Complex
+    numbers count by magnitude. Strings, or no finite value, leave the figures None.
     """
 
     count: int
@@ -34,6 +36,12 @@ class Statistics:
     max: float | None = None
     mean: float | None = None
     histogram: Histogram | None = None
+    first_non_finite: tuple[int, ...] | None = field(default=None, compare=False)
+
+
+def index_of(position: int, shape: Shape) -> tuple[int, ...]:
+    """The index of the element at a row-major position."""
+    return tuple(int(at) for at in np.unravel_index(position, shape))
 
 
 def as_numbers(piece: Array) -> Array:
@@ -68,16 +76,19 @@ def statistics(
         return Statistics(info.size)
     count, total, low, high = 0, 0.0, math.inf, -math.inf
     scale = 2.0 ** -info.size.bit_length() if info.dtype.itemsize >= 8 else 1.0  # Lest it overflow.
-    values = np.empty(0)
+    values, first_odd = np.empty(0), None
     for piece in source.pieces(name):
-        if (values := _finite(piece)).size:
+        values = _finite(piece)
+        if first_odd is None and values.size < piece.size:  # So far, `count` is of all elements.
+            first_odd = index_of(count + int(np.isfinite(as_reals(piece)).argmin()), info.shape)
+        if values.size:
             count += values.size
             low, high = min(low, values.min().item()), max(high, values.max().item())
             total += float((values if scale == 1 else values * scale).sum(dtype=np.float64))
         if progress:
             progress(piece.nbytes)
     if not count:
-        return Statistics(info.size, info.size)
+        return Statistics(info.size, info.size, first_non_finite=first_odd)
 
     histogram = Histogram(float(low), 0.0, (count,))
     if spread := high / bins - low / bins:
@@ -91,7 +102,7 @@ def statistics(
             counts += np.bincount(index.clip(0, bins - 1).astype(np.intp), minlength=bins)
         histogram = Histogram(first * width, width, tuple(np.trim_zeros(counts, "b").tolist()))
     mean = float(min(max(total / count / scale, low), high))
-    return Statistics(info.size, info.size - count, low, high, mean, histogram)
+    return Statistics(info.size, info.size - count, low, high, mean, histogram, first_odd)
 
 
 def _finite(piece: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from ..tensor.limits import MAX_CELLS_PER_SIDE
-from .schemas import Answer, At, AtQuery
+from .schemas import Answer, At, AtQuery, Number
 
 Grid = list[list[float | Literal["NaN"]]]
 
@@ -20,6 +20,15 @@ class SummaryQuery(AtQuery):
 class HeatMapQuery(SummaryQuery):
     rows: int = Field(128, ge=1, le=MAX_CELLS_PER_SIDE, description="Rows of cells, at most.")
     columns: int = Field(256, ge=1, le=MAX_CELLS_PER_SIDE, description="Columns of cells, at most.")
+
+
+class NonFiniteQuery(SummaryQuery):
+    start: Number = Field(0, description="The row-major position to search from.")
+    columns: str | None = Field(
+        None,
+        pattern=r"^[0-9]{1,18}:[0-9]{1,18}$",
+        description="Only this range of the last axis, such as `8:16`.",
+    )
 
 
 class DiffQuery(AtQuery):
@@ -41,6 +50,14 @@ class Statistics(At):
     max: float | None
     mean: float | None
     histogram: Histogram | None
+    first_non_finite: list[int] | None = Field(
+        description="Its index, with an entry for each axis."
+    )
+
+
+class NonFinite(At):
+    name: str
+    index: list[int] | None
 
 
 class HeatMap(At):
@@ -67,6 +84,7 @@ class Difference(Answer):
     rows_changed: int | None
     max_error: float | None
     new_non_finite: int | None
+    first_rows: list[int] | None = Field(description="The lowest 100 rows that differ, in order.")
 
 
 class RevisionDiff(At):

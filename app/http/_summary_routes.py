@@ -54,6 +54,23 @@ async def read_heat_map(request: Request) -> Response:
     return await call.read(json_response, request.answered_at() | {"name": name} | vars(found))
 
 
+@routes.add(
+    "GET",
+    "M/non-finite/{variable:path}",
+    summaries.find_non_finite,
+    query=schemas.NonFiniteQuery,
+    answer=schemas.NonFinite,
+)
+async def find_non_finite(request: Request) -> Response:
+    """The index of a variable's next NaN or infinity, or null if there is none."""
+    query = request.query(schemas.NonFiniteQuery)
+    columns = None if query.columns is None else range(*map(int, query.columns.split(":")))
+    name, index = await summaries.find_non_finite(
+        request.call, _variable(request, query), start=query.start, columns=columns
+    )
+    return json_response(request.answered_at() | {"name": name, "index": index})
+
+
 @routes.add("GET", "M/diff", history.compare, query=schemas.DiffQuery, answer=schemas.RevisionDiff)
 async def read_diff(request: Request) -> Response:
     """What a revision changed, variable by variable.

@@ -18,9 +18,10 @@ from support.servers import InProcess
 from varhouse.storage import Store
 from varhouse.storage.backend import Backend, StoredRevision
 from varhouse.storage.records import Address
-from varhouse.tensor import InvalidArgumentError, heat_map
+from varhouse.tensor import InvalidArgumentError, diff, heat_map, statistics
 from varhouse.tensor import source as source_module
 from varhouse.tensor.memory import as_source
+from varhouse.tensor.non_finite import next_non_finite
 
 DTYPES = ["f2", "f4", "f8", "i1", "i8", "u8", "?", "c8"]
 
@@ -75,6 +76,34 @@ def test_a_heat_map_needs_numbers(array):
         heat_map(as_source({"v": array}), "v")
 
 
+@given(
+    arrays("?", array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5)),
+    st.sampled_from(["f2", "f8", "c8", ml_dtypes.bfloat16]),
+    st.integers(0, 40),
+    st.none() | st.builds(range, st.integers(0, 3), st.integers(0, 6)),
+    st.sampled_from([8, 24, 104, 4096]),
+)
+def test_non_finite_values_are_found_at_any_rank(is_odd, dtype, start, columns, piece_bytes):
+    source = as_source({"v": np.where(is_odd, np.nan, 1).astype(dtype)})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source_module, "_PIECE_BYTES", piece_bytes)
+        first = statistics(source, "v").first_non_finite
+        found = next_non_finite(source, "v", start=start, columns=columns)
+
+    every = list(np.ndindex(is_odd.shape))
+    later = [at for at in every[start:] if columns is None or (at or [0])[-1] in columns]
+    assert first == next((at for at in every if is_odd[at]), None)
+    assert found == next((at for at in later if is_odd[at]), None)
+
+
+def test_a_difference_names_the_lowest_100_rows_across_pieces(monkeypatch):
+    monkeypatch.setattr(source_module, "_PIECE_BYTES", 20)
+    before, after = np.zeros((2, 400, 3), "f4")
+    after[1::3] = 1
+    (change,) = diff(as_source({"v": before}), as_source({"v": after})).changed
+    assert (change.rows_changed, change.first_rows) == (133, list(range(1, 300, 3)))
+
+
 def test_a_difference_reads_only_the_rows_that_changed(tmp_path, monkeypatch):
     reads, read = [], StoredRevision._read
     with closing(Backend.open(tmp_path)) as backend:
@@ -93,6 +122,7 @@ def test_a_difference_reads_only_the_rows_that_changed(tmp_path, monkeypatch):
 
     assert (a.elements_changed, a.rows_changed, a.max_error, a.new_non_finite) == (128, 2, 2, 0)
     assert (b.elements_changed, b.rows_changed, b.max_error, b.new_non_finite) == (3, 3, None, 3)
+    assert (a.first_rows, b.first_rows) == ([7, 4000], [5, 6, 7])
     assert reads == [("a", [7, 4000])] * 2 + [("b", [5, 6, 7])] * 2
 
 
@@ -160,7 +190,7 @@ def test_after_clean_up_a_revision_is_compared_with_the_nearest_that_is_kept(tmp
     assert (alone["previous"], kinds(alone)) == (None, [("b", "added", None)])
 
 
-@pytest.mark.parametrize("route", ["statistics", "heatmap"])
+@pytest.mark.parametrize("route", ["statistics", "heatmap", "non-finite"])
 def test_a_name_that_a_path_cannot_spell_goes_in_the_query(server, model, route):
     model.add_version({"..": np.float32([1, np.nan]), "a": np.ones(1), "a\n": np.ones(2)})
     path = f"/v1/models/{model.name}/{route}/"
