@@ -5,11 +5,12 @@ from ._mirror import Mirror
 from ._snapshot import Snapshot
 from ._writer import Transaction
 from .model import Model
-from .records import Change, Changes, Label, ModelInfo, Revision, VersionInfo
+from .records import Change, Changes, Event, Label, ModelInfo, Revision, VersionInfo
 
 __all__ = [
     "Change",
     "Changes",
+    "Event",
     "Label",
     "Mirror",
     "Model",

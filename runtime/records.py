@@ -23,10 +23,11 @@ class VersionInfo:
 
 @dataclass(frozen=True)
 class Label:
-    """A name for a version: it follows the newest revision, or pins `revision`."""
+    """A name for a version: it follows the newest revision, pins `revision`, or is a `branch`."""
 
     version: int
     revision: int | None = None
+    branch: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,23 @@ class Revision:
     message: str
     changed: int
     names: list[str]
+    author: str | None = None
+
+
+Action = Literal["set_label", "remove_label", "branch", "merge", "upload", "import", "delete"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that was done to a model beside its commits. Later events have higher numbers."""
+
+    number: int
+    time: datetime
+    author: str | None
+    action: Action
+    label: str | None = None
+    version: int | None = None
+    revision: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
