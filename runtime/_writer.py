@@ -56,6 +56,12 @@ class Writer(ABC, Generic[Result]):
     def max(self, name: str, value: Any = None, **target: Unpack[Target]) -> Result:
         return self._submit(Operation("max", name, value, **target))
 
+    def append(
+        self, name: str, value: Any = None, *, at: int | None = None, from_: str | None = None
+    ) -> Result:
+        """Add rows at the end. With `at`, it is a ConflictError unless that is the length."""
+        return self._submit(Operation("append", name, value, at=at, from_=from_))
+
     def create(
         self,
         name: str,

@@ -22,10 +22,10 @@ from ..tensor import (
     InvalidArgumentError,
     VariableInfo,
 )
-from ..tensor.buffers import Buffer, Hasher, to_buffer
+from ..tensor.buffers import Buffer, Hasher, aligned_empty, to_buffer
 from ..tensor.delta import Delta
 from ..tensor.dtypes import Array
-from ..tensor.operations import Edit
+from ..tensor.evaluation import Edit
 from ._catalog import FILES_LOCK, Address, Catalog
 from ._files import Blob, Files
 from ._manifest import Entry
@@ -207,7 +207,13 @@ class _Stager:
             if not delta.indices.size:
                 return None
             return self._stage_delta(old, edit.info, delta)
-        blob, data = store_value(self.files, edit.info, [edit.value])
+        value = edit.value
+        if edit.rows is not None:
+            before = self._parent.read(name)[: edit.info.shape[0]]
+            value = aligned_empty(edit.info.shape, before.dtype)
+            value[: len(before)] = before
+            value[edit.rows] = edit.value
+        blob, data = store_value(self.files, edit.info, [value])
         if old and (old.info, old.base, old.delta) == (edit.info, blob, None) and self._sound(name):
             return None
         return Staged(Entry(name, 0, edit.info, base=blob), data)
@@ -221,6 +227,8 @@ class _Stager:
 
     def _delta(self, edit: Edit) -> Delta | None:
         info = edit.info
+        if edit.old is not None and info.dtype.kind == "string":
+            return None
         if edit.old is not None:
             return Delta.between(edit.old, edit.value, info.shape, edit.rows, float("inf"))
         if info.dtype.kind == "string" or not self._sound(info.name):

@@ -16,8 +16,8 @@ from ..runtime.sharing import SharedSnapshot
 from ..tensor import DeadlineExceededError, InvalidArgumentError, Operation, OutOfRangeError
 from ..tensor.buffers import Hasher, to_buffer
 from ..tensor.dtypes import Array
+from ..tensor.evaluation import Edit, evaluate
 from ..tensor.memory import as_source
-from ..tensor.operations import Edit, evaluate
 from ..tensor.selection import SliceLike
 from ..tensor.source import Progress, about
 from ..tensor.values import is_typed, to_array

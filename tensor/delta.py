@@ -99,6 +99,13 @@ def _compare(old: Array, new: Array) -> Iterator[tuple[int, Array]]:
         yield start, old[block].view(bits) != new[block].view(bits)
 
 
+def distinct(ascending: Array) -> Array:
+    """Sorted numbers without their repeats. `np.unique` takes many times as long."""
+    is_first = np.ones(len(ascending), bool)
+    np.not_equal(ascending[1:], ascending[:-1], out=is_first[1:])
+    return ascending[is_first]
+
+
 class SharedArray:
     """A value that takes deltas in place, unless a reader holds it: then it is copied first.
 

@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex, cast
 import numpy as np
 
 from ._errors import InvalidArgumentError
+from .delta import distinct
 from .dtypes import Array, DType
 from .spec import Shape, format_shape
 from .values import is_typed, to_array
@@ -95,7 +96,7 @@ class Selection:
     def rows(self, shape: Shape) -> Array:
         """The rows that this part touches, sorted and without repeats."""
         if self.indices is not None:
-            return np.unique(self.indices)
+            return distinct(np.sort(self.indices, axis=None))
         first = self.axes(shape)[0]
         if isinstance(first, int):
             return np.array([first], np.int64)
