@@ -1,19 +1,15 @@
 """Run the service: on uvicorn, or as an app for another server."""
 
 import logging
-import os
 import signal
 import socket
 import ssl
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-from uvicorn.supervisors import Multiprocess
 
 from .. import loader
 from ..tensor import InvalidArgumentError, UnavailableError
@@ -21,10 +17,11 @@ from . import _logs
 from ._heap import share_arenas
 from ._predict_options import predict_options
 from ._settings import Settings
+from ._workers import allow_many_connections, exit_if_stuck, run_workers
 from .http.application import http_app
+from .http.protocol import Protocol
 from .service.access import Access, Caller
 from .service.core import open_backend
-from .service.metrics import SHARED_FOLDER
 from .service.owner import Owner
 from .watch.config import served_models
 
@@ -52,6 +49,7 @@ def serve(settings: Settings, notes: Sequence[str] = ()) -> None:
             loader.open(model.path, mmap=False).close()
     anonymous = Access(settings).identify(Caller(authorization=None, is_local=True)).role
     _check_certificate(settings)
+    allow_many_connections()
     with _listen(settings) as listener:
         open_backend(settings, gc_interval=None).close()
         config = _uvicorn_config(settings)
@@ -61,7 +59,7 @@ def serve(settings: Settings, notes: Sequence[str] = ()) -> None:
             _log.warning("%s", warning)
         _log.info("listening on %s; the role without a token is %s", url, anonymous)
         if settings.workers > 1:
-            _run_workers(config, listener)
+            run_workers(config, listener)
         else:
             _run_here(config, listener)
 
@@ -71,7 +69,7 @@ def _uvicorn_config(settings: Settings) -> uvicorn.Config:
         partial(_worker_app, settings),
         factory=True,
         lifespan="on",
-        http=_Http,
+        http=Protocol,
         ws="none",
         workers=settings.workers,
         log_config=_logs.configuration(settings.log_format),
@@ -85,12 +83,6 @@ def _uvicorn_config(settings: Settings) -> uvicorn.Config:
     )
 
 
-def _run_workers(config: uvicorn.Config, listener: socket.socket) -> None:
-    with tempfile.TemporaryDirectory(prefix="varhouse-metrics-") as folder:
-        os.environ[SHARED_FOLDER] = folder
-        Multiprocess(config, sockets=[listener]).run()
-
-
 def _run_here(config: uvicorn.Config, listener: socket.socket) -> None:
     # uvicorn raises the signal again once it has stopped, and that is no failure.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -98,18 +90,10 @@ def _run_here(config: uvicorn.Config, listener: socket.socket) -> None:
         uvicorn.Server(config).run([listener])
 
 
-class _Http(HttpToolsProtocol):
-    def shutdown(self) -> None:
-        super().shutdown()
-        # Closing TLS waits for the client's goodbye, and an idle client never says it.
-        if self.scheme == "https" and self.transport.is_closing():
-            self.loop.call_later(2, self.transport.abort)
-
-
 def _worker_app(settings: Settings) -> FastAPI:
     """Each worker has one service, whose owner its transports share."""
     share_arenas()  # Not in `create_app`, whose process may be someone else's.
-    return http_app(Owner(settings))
+    return http_app(Owner(settings, stop_guard=partial(exit_if_stuck, settings.stop_seconds)))
 
 
 def _listen(settings: Settings) -> socket.socket:

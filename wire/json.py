@@ -1,11 +1,13 @@
 """JSON in and out, with tensors as nested lists that read back exactly."""
 
 import base64
+import gc
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -17,6 +19,9 @@ from ..tensor.dtypes import Array
 
 MAX_DEPTH = 64
 
+_LONG_BYTES = 1 << 20
+_BYTES_BY_MARK = {b"[": 112, b"{": 256, b",": 64, b":": 128, b'"': 48}
+"""What CPython's objects take, for each such character."""
 _NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
 _ESCAPE = re.compile(rb'\\[\\"]')
 # The one float32 whose shortest decimal, read as a double and then rounded, is its neighbour.
@@ -38,7 +43,10 @@ def loads(
     try:
         if data.count(b"[") + data.count(b"{") > max_depth and _depth(data) > max_depth:
             raise RecursionError
-        return json.loads(data, object_pairs_hook=build, parse_float=_float)
+        if len(data) < _LONG_BYTES:
+            return json.loads(data, object_pairs_hook=build, parse_float=_float)
+        with _no_collections():
+            return json.loads(data, object_pairs_hook=build, parse_float=_float, parse_int=_int)
     except InvalidArgumentError:
         raise
     except RecursionError:
@@ -48,6 +56,29 @@ def loads(
     except ValueError as error:
         hint = "send it as application/x-npy" if data.startswith(b"\x93NUMPY") else "send JSON"
         raise InvalidArgumentError(f"JSON Parse error: {error}; {hint}") from None
+
+
+def memory_to_parse(data: bytes) -> int:
+    """About the most bytes that `loads` and turning its lists into arrays take together."""
+    return 3 * len(data) + sum(size * data.count(mark) for mark, size in _BYTES_BY_MARK.items())
+
+
+@contextmanager
+def _no_collections() -> Generator[None]:
+    """Each pass over millions of new lists would stop every thread, and JSON has no cycles."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _int(text: str) -> int:
+    """Other threads get their turn only while the parser is in a Python function."""
+    return int(text)
 
 
 def _float(text: str) -> float:

@@ -1,19 +1,23 @@
 """Receive a request's body within the limits, holding no more of it than has arrived."""
 
 import asyncio
+import time
 import zlib
 from collections.abc import AsyncIterator
-from typing import Any
 
 import numpy as np
 
 from ...tensor import DeadlineExceededError, InvalidArgumentError
 from ...tensor.buffers import Buffer, aligned_empty
 from ...wire.binary import CHUNK, HEADER_LENGTH, decode_framed, split_frame
-from ...wire.json import loads
+from ...wire.json import loads, memory_to_parse
 from ...wire.schemas import Schema, validate
+from ..service import models, predictions
+from ..service.call import QUICK_BYTES, Call
 from ..service.limits import SizeLimit
 from ._request import Request
+
+_LEAST_PROGRESS_BYTES = 4096
 
 
 async def chunks(request: Request, limit: SizeLimit) -> AsyncIterator[bytes]:
@@ -25,8 +29,9 @@ async def chunks(request: Request, limit: SizeLimit) -> AsyncIterator[bytes]:
         raise InvalidArgumentError(f"cannot read Content-Encoding {encoding!r}; use gzip or none")
     unpacker = None if encoding == "identity" else zlib.decompressobj(zlib.MAX_WBITS | 32)
     size, has_more = 0, True
+    pace = _Pace(request.call.service.settings.idle_seconds)
     while has_more:
-        data, has_more = await _receive(request)
+        data, has_more = await pace.receive(request)
         while data:
             if unpacker is None:
                 chunk, data = data, b""
@@ -45,19 +50,32 @@ async def chunks(request: Request, limit: SizeLimit) -> AsyncIterator[bytes]:
         raise InvalidArgumentError(f"the body is not one whole {encoding} stream; send it again")
 
 
-async def _receive(request: Request) -> tuple[bytes, bool]:
-    """The next bytes, and whether more follow."""
-    patience = request.call.service.settings.idle_seconds
-    try:
-        async with asyncio.timeout(patience):
-            message = await request.receive()
-    except TimeoutError:
-        raise DeadlineExceededError(
-            f"the body stalled for {patience:g} s, the limit (idle_seconds)"
-        ) from None
-    if message["type"] != "http.request":
-        raise InvalidArgumentError("the connection closed before the body was whole")
-    return message.get("body", b""), message.get("more_body", False)
+class _Pace:
+    """Ends a body that stalls, or that trickles and so would hold its memory for ever."""
+
+    def __init__(self, idle_seconds: float) -> None:
+        self._idle_seconds = self._seconds_left = idle_seconds
+        self._progress = 0
+
+    async def receive(self, request: Request) -> tuple[bytes, bool]:
+        """The next bytes, and whether more follow."""
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(self._seconds_left):
+                message = await request.receive()
+        except TimeoutError:
+            raise DeadlineExceededError(
+                f"the body stalled: under {_LEAST_PROGRESS_BYTES} bytes came in "
+                f"{self._idle_seconds:g} s, the limit (idle_seconds)"
+            ) from None
+        if message["type"] != "http.request":
+            raise InvalidArgumentError("the connection closed before the body was whole")
+        data = message.get("body", b"")
+        self._progress += len(data)
+        self._seconds_left -= time.monotonic() - began
+        if self._progress >= _LEAST_PROGRESS_BYTES:
+            self._progress, self._seconds_left = 0, self._idle_seconds
+        return data, message.get("more_body", False)
 
 
 async def whole(request: Request, limit: SizeLimit = "max_body_bytes") -> Buffer:
@@ -89,9 +107,23 @@ async def frame(request: Request) -> tuple[bytes, memoryview]:
 
 
 async def parse(request: Request, text: bytes, schema: type[Schema]) -> Schema:
+    """The JSON of a request for a prediction."""
     call = request.call
-    content: Any = await call.sized(len(text), loads, text, call.service.settings.max_json_depth)
-    return validate(schema, content, "body")
+    if len(text) > QUICK_BYTES:
+        await predictions.require_ready(call)
+        await _hold_parsed(call, text)
+
+    def decode() -> Schema:
+        return validate(schema, loads(text, call.service.settings.max_json_depth), "body")
+
+    return await call.sized(len(text), decode)
+
+
+async def _hold_parsed(call: Call, text: bytes) -> None:
+    """Parsed, JSON takes up to 80 times its length. So do this only for a model that exists."""
+    size = await call.compute(memory_to_parse, text)
+    call.service.limits.check_memory(size, "the JSON", "send tensors as bytes, or split it up")
+    call.hold(size)
 
 
 async def json(request: Request, schema: type[Schema]) -> Schema:
@@ -102,6 +134,9 @@ async def message(request: Request, schema: type[Schema]) -> Schema:
     """The body, which is JSON, or a JSON header with the tensors that follow it put in place."""
     header, rest = await frame(request)
     max_depth = request.call.service.settings.max_json_depth
+    if len(header) > QUICK_BYTES:
+        await models.require_present(request.call)
+        await _hold_parsed(request.call, header)
 
     def decode() -> Schema:
         return validate(schema, decode_framed(header, rest, max_depth), "body")

@@ -43,10 +43,10 @@ async def read_variable(request: Request) -> Response:
     if cached is not None and tag in listed_tags(cached):
         response = Response(status_code=304)
     elif format == "json":
-        size = hold_json(call, [part.shape])
-        (value,) = await reading.values()
+        hold_json(call, [part.shape])
+        (value,) = await reading.values("max_json_bytes")
         content = request.answered_at() | _tensor(part, value)
-        response = body_response(*await call.sized(size, encode_json, content))
+        response = body_response(*await call.sized(call.held, encode_json, content))
     else:
         response = await _binary_response(reading, format)
     response.raw_headers += [(b"etag", f'"{tag}"'.encode()), (b"vary", b"Accept")]
@@ -62,7 +62,8 @@ async def _binary_response(reading: reads.Reading, format: str) -> Response:
             start, fields = npy_header(part.info.dtype, part.shape), {"content-type": NPY}
     found = await reading.value_or_pieces()
     if isinstance(found, np.ndarray):
-        return body_response(Body.of(start, found), fields)
+        work = reading.call.held if found.dtype.hasobject else 0  # Only strings are encoded.
+        return body_response(await reading.call.sized(work, Body.of, start, found), fields)
     return stream_response(found, fields | {"content-length": str(len(start) + part.size)}, start)
 
 
@@ -85,11 +86,15 @@ async def read_many(request: Request) -> Response:
     call, query = request.call, request.query(schemas.ReadManyQuery)
     body = await _bodies.message(request, schemas.Reads)
     reading = await reads.select(call, [_wanted(item) for item in body.variables])
-    size, encode = _JSON_BYTES_PER_PART * len(reading.parts), encode_framed
+    size = _JSON_BYTES_PER_PART * len(reading.parts)
     if answer_format(request, query.format) == "json":
         size += hold_json(call, (part.shape for part in reading.parts))
-        encode = encode_json
-    tensors = list(map(_tensor, reading.parts, await reading.values()))
+        encode, values = encode_json, await reading.values("max_json_bytes")
+    else:
+        encode, values = encode_framed, await reading.values()
+    if any(value.dtype.hasobject for value in values):
+        size = call.held
+    tensors = list(map(_tensor, reading.parts, values))
     content = request.answered_at() | {"variables": tensors}
     return body_response(*await call.sized(size, encode, content))
 

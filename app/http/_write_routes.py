@@ -38,8 +38,9 @@ async def commit(request: Request) -> Response:
     request.query(schemas.WaitQuery)
     _refuse_if_match(request)
     body = await _bodies.message(request, schemas.Commit)
+    steps = body.operations
     wanted = Commit(
-        [step.operation() for step in body.operations],
+        await request.call.sized(len(steps) * 64, lambda: [step.operation() for step in steps]),
         if_revision=body.if_revision,
         message=body.message,
         set_label=body.set_label,

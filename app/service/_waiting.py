@@ -46,7 +46,7 @@ async def source_at(call: Call, head: Head) -> StoredRevision:
     backend = call.service.backend
     source = backend.cached_source(head)
     if source is None:
-        source = await call.read(backend.source, head)
+        source = await call.ask(backend.source, head)
     return source
 
 

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from ...runtime.model import WAIT_SECONDS
@@ -14,13 +14,16 @@ from ...tensor import ResourceExhaustedError, UnavailableError, VarhouseError
 from .._settings import Role
 from .access import Caller, require_reach
 from .core import Service
+from .threads import PATIENCE_SECONDS, Threads
 from .tokens import Grant
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 _log = logging.getLogger("varhouse")
-_QUICK_BYTES = 32 << 10
+_LEAST_PATIENCE_SECONDS = 2.0
+"""A `timeout` of 0 means not to wait for a revision. The store still gets time to answer."""
+QUICK_BYTES = 32 << 10
 """JSON up to this size takes less time than a hop to a thread would save."""
 
 
@@ -87,25 +90,50 @@ class Call:
         self.service.limits.take(size, self.held)
         self.held += size
 
-    def read(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
-        """Do work that blocks briefly, on a thread."""
-        return _submit(self.service.readers, work, *args, **kwargs)
+    async def read(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Do work that blocks briefly on a disk or a network, on a thread."""
+        return await self._on(self.service.readers, partial(work, *args, **kwargs))
 
-    def job(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+    async def job(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Do work that may take long, on a thread that no read needs."""
-        return _submit(self.service.jobs, work, *args, **kwargs)
+        return await self._on(self.service.jobs, partial(work, *args, **kwargs))
+
+    async def compute(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Do work that needs no store, on a thread that no store can hold up."""
+        return await self._on(self.service.computers, partial(work, *args, **kwargs))
 
     async def sized(self, size: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Do work on `size` bytes of JSON: at once if that is little, else on a thread."""
-        if size <= _QUICK_BYTES:
+        if size <= QUICK_BYTES:
             return work(*args, **kwargs)
-        return await self.read(work, *args, **kwargs)
+        return await self.compute(work, *args, **kwargs)
+
+    async def ask(self, question: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call a method of the backend that needs only the catalog."""
+        answer = self._on(self.service.askers, partial(question, *args, **kwargs))
+        return await _within(self._patience(), "the catalog", answer)
 
     async def look_up(self, probe: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the backend's `find` or `head`."""
         if self.service.backend.answers_at_once:
             return probe(*args, **kwargs)
-        return await self.read(probe, *args, **kwargs)
+        return await self.ask(probe, *args, **kwargs)
+
+    async def in_time(self, values: Awaitable[T]) -> T:
+        """Wait for values. A large one may rightly take long, so only a short `timeout` ends it."""
+        patience = self._patience()
+        if patience == PATIENCE_SECONDS:
+            return await values
+        return await _within(patience, "the object store", values)
+
+    def _patience(self) -> float:
+        """How long a store that is across a network may be silent."""
+        if self.service.backend.answers_at_once:
+            return PATIENCE_SECONDS
+        return min(max(self.timeout, _LEAST_PATIENCE_SECONDS), PATIENCE_SECONDS)
+
+    def _on(self, threads: Threads, work: Callable[[], T]) -> Awaitable[T]:
+        return threads.run(self.address.model if hasattr(self, "address") else None, work)
 
     def explain(self, error: Exception) -> VarhouseError:
         """What to tell the caller of a failure. One that is the server's own is logged."""
@@ -131,10 +159,15 @@ class Call:
             _log.info("%s", request_line, extra={"fields": fields})
 
 
-def _submit(
-    pool: Executor, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
-) -> asyncio.Future[T]:
-    return asyncio.wrap_future(pool.submit(work, *args, **kwargs))
+async def _within(seconds: float, who: str, answer: Awaitable[T]) -> T:
+    deadline = asyncio.timeout(seconds)
+    try:
+        async with deadline:
+            return await answer
+    except TimeoutError:
+        if not deadline.expired():  # One of the store's own.
+            raise
+        raise UnavailableError(f"{who} did not answer within {seconds:g} s; try again") from None
 
 
 @dataclass(frozen=True)

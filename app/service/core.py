@@ -3,8 +3,8 @@
 import asyncio
 from collections import Counter
 from collections.abc import Generator, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from ...predict.door import Predictor
@@ -17,6 +17,7 @@ from ..watch.watcher import Watcher
 from .access import Access
 from .limits import Limits
 from .metrics import Metrics
+from .threads import Threads
 
 
 def open_backend(settings: Settings, gc_interval: float | None) -> Backend:
@@ -57,12 +58,11 @@ class Service:
         parts.enter_context(self.access.followed())
         self.backend = open_backend(settings, settings.gc_interval)
         parts.callback(self.backend.close)
-        self.metrics = Metrics(self.backend)
-        # Apart, so that long jobs cannot hold up a read.
-        self.readers = ThreadPoolExecutor(16, "varhouse-read")
-        self.jobs = ThreadPoolExecutor(8, "varhouse-job")
-        parts.callback(self.readers.shutdown, cancel_futures=True)
-        parts.callback(self.jobs.shutdown, cancel_futures=True)
+        self.metrics = Metrics()
+        self.askers = parts.enter_context(closing(Threads("catalog", 32)))
+        self.readers = parts.enter_context(closing(Threads("reads", 32)))
+        self.computers = parts.enter_context(closing(Threads("encoding", 8)))
+        self.jobs = parts.enter_context(closing(Threads("jobs", 16)))
         self.predictor = Predictor(
             self.backend, predict_options(settings), self.metrics.count_batch
         )

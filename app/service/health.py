@@ -1,10 +1,15 @@
 """What operators ask of a server."""
 
+from contextlib import suppress
 from importlib.metadata import version
 
+from ...runtime import ModelInfo
 from ...storage.records import Address
 from ...tensor import UnavailableError, VarhouseError
 from .call import Call, needs
+
+_PROBE_SECONDS = 2
+"""Probes and scrapers give up within seconds, and must hear what is wrong before that."""
 
 
 async def require_ready(call: Call) -> None:
@@ -13,6 +18,7 @@ async def require_ready(call: Call) -> None:
     service.require_running()
     if not service.watcher.is_ready():
         raise UnavailableError("a model is still importing, or failed to; see /v1/models")
+    call.timeout = _PROBE_SECONDS
     try:
         await call.look_up(service.backend.find, Address("any"))
     except VarhouseError:
@@ -22,7 +28,11 @@ async def require_ready(call: Call) -> None:
 @needs("read")
 async def metrics(call: Call) -> bytes:
     """In Prometheus's text format."""
-    return await call.read(call.service.metrics.render)
+    call.timeout = _PROBE_SECONDS
+    models: list[ModelInfo] = []
+    with suppress(VarhouseError):  # The other metrics matter most while the catalog is down.
+        models = await call.ask(call.service.backend.models)
+    return await call.compute(call.service.metrics.render, models)
 
 
 @needs("predict", is_for_all_scopes=True)

@@ -29,7 +29,9 @@ async def changes(
     key = head, since, store, encode
     if key not in shared:
         limits = call.service.limits
-        shared[key] = call.read(lambda: encode(backend.changes(head, since, store), limits))
+        shared[key] = asyncio.ensure_future(
+            call.read(lambda: encode(backend.changes(head, since, store), limits))
+        )
         shared[key].add_done_callback(lambda _: shared.pop(key))
     return await asyncio.shield(shared[key])
 
@@ -38,7 +40,7 @@ async def changes(
 async def revisions(call: Call, *, before: int | None, limit: int) -> list[Revision]:
     """The revisions that are kept, newest first."""
     head = await head_of(call)
-    return await call.read(call.service.backend.revisions, head, before=before, limit=limit)
+    return await call.ask(call.service.backend.revisions, head, before=before, limit=limit)
 
 
 @needs("read")

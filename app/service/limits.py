@@ -30,6 +30,15 @@ class Limits:
         if count > limit:
             raise TooLargeError(f"found {count} {what}, past the limit of {limit} (max_operations)")
 
+    def check_memory(self, size: int, what: str, remedy: str) -> None:
+        """For memory that a request takes many times beyond its size. Being alone is no excuse."""
+        limit = self._settings.max_bytes_in_flight
+        if size > limit:
+            raise TooLargeError(
+                f"{what} would take about {size} bytes of memory, past the limit of {limit} "
+                f"(max_bytes_in_flight); {remedy}"
+            )
+
     def take(self, size: int, held: int) -> None:
         """Count `size` more bytes for a request that has `held` already."""
         limit, others = self._settings.max_bytes_in_flight, self._bytes_in_flight - held

@@ -1,8 +1,7 @@
 """Prometheus metrics. Labels are route templates and the names of models that exist."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, multiprocess
@@ -10,8 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from ...storage.backend import Backend
-from ...tensor import VarhouseError
+from ...runtime import ModelInfo
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """Names the folder through which several workers add up their counts."""
@@ -20,11 +18,10 @@ _ROWS = tuple(1 << power for power in range(11))
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 
 
-class Metrics(Collector):
-    """The counts of one service, which any thread may add to. `render` asks the catalog."""
+class Metrics:
+    """The counts of one service, which any thread may add to."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
         self._requests = Counter(
             "varhouse_requests", "Answered requests", ["route", "status"], registry=registry
@@ -49,7 +46,6 @@ class Metrics(Collector):
             multiprocess.MultiProcessCollector(self._registry)
         else:
             ProcessCollector(registry=registry)
-        self._registry.register(self)
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
         requests, latency = self._of_route(route, status)
@@ -69,14 +65,18 @@ class Metrics(Collector):
     def _series_of(self, route: str, status: int) -> tuple[Counter, Histogram]:
         return self._requests.labels(route, status), self._latency.labels(route)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, models: Sequence[ModelInfo]) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Revisions(models))
+
+
+class _Revisions(Collector):
+    def __init__(self, models: Sequence[ModelInfo]) -> None:
+        self._models = models
 
     def collect(self) -> Iterator[Metric]:
         revisions = GaugeMetricFamily(
             "varhouse_revision", "The newest revision of a model", labels=["model"]
         )
-        with suppress(VarhouseError):  # The other metrics matter most while the catalog is down.
-            for model in self._backend.models():
-                revisions.add_metric([model.name], max(v.revision or 0 for v in model.versions))
+        for model in self._models:
+            revisions.add_metric([model.name], max(v.revision or 0 for v in model.versions))
         yield revisions

@@ -7,7 +7,7 @@ from ...runtime import ModelInfo, VersionInfo
 from ...runtime.records import VersionState
 from ...storage.records import Address, Committed
 from ...tensor import NotFoundError
-from ._waiting import written
+from ._waiting import head_of, written
 from .call import Call, needs
 from .tokens import Grant
 
@@ -19,7 +19,7 @@ async def known_models(call: Call, only: str | None = None) -> list[ModelInfo]:
     watcher knows whether the import goes on or has failed.
     """
     service = call.service
-    models = {model.name: model for model in await call.read(service.backend.models, only)}
+    models = {model.name: model for model in await call.ask(service.backend.models, only)}
     for name, pending in service.watcher.pending():
         if only not in (None, name):
             continue
@@ -49,6 +49,12 @@ def _as_seen_through_labels(model: ModelInfo, grant: Grant) -> ModelInfo:
     labelled = {label.version for label in labels.values()}
     versions = [info for info in model.versions if info.version in labelled]
     return replace(model, versions=versions, labels=labels)
+
+
+@needs("read")
+async def require_present(call: Call) -> None:
+    """Raise unless the call's address leads to a revision."""
+    await head_of(call)
 
 
 class VersionStatus(NamedTuple):

@@ -18,10 +18,16 @@ class Owner:
 
     The service lives while any `running` block does. An app that is mounted in another is told
     of no start or stop, so there it lives from the first request until the process exits.
+
+    `stop_guard` is called at a signal to stop, and what it returns once the service has closed.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, settings: Settings, stop_guard: Callable[[], Callable[[], None]] | None = None
+    ) -> None:
         self.settings = settings
+        self._stop_guard = stop_guard
+        self._when_closed: Callable[[], None] | None = None
         self._service: Service | None = None
         self._blocks = 0
         self._lock = threading.Lock()
@@ -32,7 +38,7 @@ class Owner:
             return self._service
         service, is_new = await asyncio.to_thread(self._start)
         if is_new:
-            _also_on_stop_signals(service.begin_stop)
+            _also_on_stop_signals(partial(self._begin_stop, service))
         return service
 
     @asynccontextmanager
@@ -44,6 +50,11 @@ class Owner:
             self._blocks -= 1
             if not self._blocks:
                 self._close()
+
+    def _begin_stop(self, service: Service) -> None:
+        if self._stop_guard is not None and not service.is_stopping:
+            self._when_closed = self._stop_guard()
+        service.begin_stop()
 
     def _start(self) -> tuple[Service, bool]:
         with self._lock:
@@ -60,6 +71,8 @@ class Owner:
             atexit.unregister(self._close)
             service.begin_stop()
             service.close()
+        if self._when_closed is not None:
+            self._when_closed()
 
 
 def _also_on_stop_signals(stop: Callable[[], None]) -> None:

@@ -1,7 +1,7 @@
 """Actions that read variables and files, each from one revision."""
 
 import math
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,11 +15,14 @@ from ...tensor.source import about
 from ...tensor.spec import Shape
 from ._waiting import head_of, source_at, source_of
 from .call import Call, needs
+from .limits import SizeLimit
 
 T = TypeVar("T", Array, Buffer)
 
 _FEW_PARTS = 16
 _STRING_BYTES = 64
+_STRING_COPIES = 2
+"""Encoding makes each string anew, and then joins them."""
 _SMALL_PART_BYTES = 256 << 10
 _STREAMED_FROM = 8 << 20
 
@@ -54,18 +57,26 @@ class Reading(NamedTuple):
     source: StoredRevision
     parts: list[Part]
 
-    async def values(self) -> list[Array]:
+    async def values(self, limit: SizeLimit = "max_body_bytes") -> list[Array]:
+        """`limit` is the one for the form that the answer will take."""
+        call = self.call
         if len(self.parts) <= _FEW_PARTS:
-            return [await self._value(part) for part in self.parts]
-        self.call.hold(sum(part.size - part.certain_copy for part in self.parts))
-        return await self.call.read(lambda: [self._read(part) for part in self.parts])
+            values = [await self._value(part) for part in self.parts]
+        else:
+            size = sum(part.size for part in self.parts)
+            call.service.limits.check_size(size, "what this read gathers", "max_body_bytes")
+            call.hold(size - sum(part.certain_copy for part in self.parts))
+            values = await call.in_time(call.read(lambda: list(map(self._read, self.parts))))
+        await hold_strings(call, values, limit)
+        return values
 
     async def value_or_pieces(self) -> Array | AsyncIterator[Array]:
         """The only part. A large whole variable comes flat and in pieces, if that saves a copy."""
         (part,) = self.parts
         is_large = part.selection.is_whole and part.size > _STREAMED_FROM
         if not is_large or not part.info.dtype.itemsize:
-            return await self._value(part)
+            (value,) = await self.values()
+            return value
         value = self._peek(part)
         if value is not None:
             return value
@@ -78,10 +89,10 @@ class Reading(NamedTuple):
             return value
         self.call.hold(part.size - part.certain_copy)
         if not part.selection.is_whole:
-            return await self.call.read(self._read, part)
+            return await self.call.in_time(self.call.read(self._read, part))
         # Requests for one cold value share one load.
         _, loaded = self.call.service.backend.snapshot(self.source).load_variable(part.info.name)
-        return await loaded
+        return await self.call.in_time(loaded)
 
     def _peek(self, part: Part) -> Array | None:
         value = self.source.peek(part.info.name, part.selection)
@@ -91,6 +102,17 @@ class Reading(NamedTuple):
     def _read(self, part: Part) -> Array:
         selection = part.selection
         return self.source.read(part.info.name, slice=selection.slice, indices=selection.indices)
+
+
+async def hold_strings(call: Call, values: Iterable[Array], limit: SizeLimit) -> None:
+    """Count the strings of an answer. Their shape says nothing of their size."""
+    strings = [value for value in values if value.dtype.hasobject]
+    if not strings:
+        return
+    count = sum(value.size for value in strings)
+    size = await call.sized(count, lambda: sum(sum(map(len, value.flat)) for value in strings))
+    call.service.limits.check_size(size, "the answer", limit)
+    call.hold(_STRING_COPIES * size)
 
 
 @needs("read")
@@ -137,7 +159,7 @@ async def list_variables(
         last = page[-1] if len(page) < len(names) else None
         return Listing(source, call.service.backend.history_of(head), page, digests, last)
 
-    return await (call.job(listing) if with_digests else call.read(listing))
+    return await (call.job(listing) if with_digests else call.compute(listing))
 
 
 @needs("read")

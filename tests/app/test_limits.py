@@ -6,6 +6,8 @@ import re
 import resource
 import socket
 import time
+import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,9 @@ from support import missing
 from support.servers import Server, eventually
 
 from varhouse import loader
+from varhouse.tensor import DType, InvalidArgumentError
+from varhouse.tensor.values import to_array
+from varhouse.wire.json import loads, memory_to_parse
 
 LIMITS = {
     "max-body-bytes": "4MiB",
@@ -70,7 +75,7 @@ ZIPPED = {"body": gzip.compress(b" " * (64 << 20), 1), "headers": {"Content-Enco
         ("PUT", "/variables/w", {"body": b" " * (2 << 20)}, "max_json_bytes"),
         ("PUT", "/variables/w", {"body": [b" " * (1 << 20)] * 2}, "max_json_bytes"),
         ("PUT", "/variables/w", ZIPPED, "max_json_bytes"),
-        ("PUT", "/variables/w", {"body": b"[" * 500_000}, "max_json_depth"),
+        ("PUT", "/variables/w", {"body": b"[" * 40_000}, "max_json_depth"),
         ("GET", "/variables/w", {}, "max_json_bytes); use the npy or raw format"),
         ("GET", f"/variables/w?format=raw&indices={'0,' * 999}0", {}, "max_body_bytes"),
         ("POST", ":read", {"json": {"variables": ["w"] * 11}}, "max_operations"),
@@ -85,6 +90,83 @@ def test_a_refusal_names_its_limit(server, method, path, sent, limit):
     answer = server.request(method, M + path, timeout=20, **sent)
     assert answer.status == (400 if "depth" in limit else 413)
     assert limit in answer.json()["error"]
+
+
+def test_json_counts_as_the_memory_that_it_takes_and_only_for_a_model_that_exists(server):
+    body = b'{"value":[' + b"[1]," * 200_000 + b"[1]]}"
+    server.request("GET", f"{M}/variables/w?slice=0,0")
+    before = kibibytes(server, "VmHWM")
+    answer = server.request("PUT", f"{M}/variables/w", body=body)
+    assert (answer.status, "max_bytes_in_flight" in answer.json()["error"]) == (413, True)
+    for route in (":predict", ":commit"):
+        assert server.request("POST", f"/v1/models/absent{route}", body=body).status == 404
+    assert kibibytes(server, "VmHWM") - before < 12 << 10
+
+
+@pytest.mark.parametrize(
+    "item", [b"1000", b"0.5", b"[1]", b"[[]]", b'"ab"', b"{}", b'{"b64":"YQ=="}']
+)
+def test_the_estimate_for_json_is_no_less_than_it_takes(item):
+    data = b"[" + b",".join([item] * 5000) + b"]"
+    tracemalloc.start()
+    try:
+        value = loads(data)
+        with suppress(InvalidArgumentError):
+            to_array(value, DType.of("string" if b'"' in item else "float32"))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak <= memory_to_parse(data) <= 8 * peak
+
+
+@pytest.mark.parametrize(
+    ("query", "rows", "limit"), [("", 20, "max_json_bytes"), ("?format=raw", 99, "max_body_bytes")]
+)
+def test_a_gather_of_strings_counts_their_lengths(server, query, rows, limit):
+    with server.client() as client:
+        name = f"words{rows}"
+        client.model("m").create(name, np.array([b"x" * 100_000], object))
+    wanted = {"variables": [{"name": name, "indices": [0] * rows}]}
+    gather = f"{M}/variables/{name}{query or '?format=json'}&indices={','.join('0' * rows)}"
+    for answer in (
+        server.request("POST", f"{M}:read{query}", json=wanted),
+        server.request("GET", gather),
+    ):
+        assert (answer.status, limit in answer.json()["error"]) == (413, True)
+
+
+def test_a_connection_that_never_finishes_asking_is_closed(server):
+    def connect(sent):
+        connection = socket.create_connection(("127.0.0.1", server.port), 30)
+        connection.sendall(sent)
+        return connection
+
+    ask = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n"
+    body = f"PUT {M}/variables/w HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999\r\n\r\n"
+    silent = connect(b"")
+    starts = [ask + b"X: ", ask + b"\r\n" + ask + b"X: ", body.encode()]
+    trickling = [connect(start) for start in starts]
+    polling = begin(server, f"GET {M}/variables?min_revision=999&timeout=5")
+
+    def are_all_closed():
+        for connection in trickling:
+            with suppress(OSError):
+                connection.sendall(b" ")
+        ports = [connection.getsockname()[1] for connection in [silent, *trickling]]
+        return not any(_is_connected(server.port, port) for port in ports)
+
+    eventually(are_all_closed, 20)
+    assert polling.recv(12) == b"HTTP/1.1 504"
+    for connection in (silent, polling, *trickling):
+        connection.close()
+
+
+def test_a_head_that_never_ends_is_refused(server):
+    with socket.create_connection(("127.0.0.1", server.port), 30) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\n")
+        with pytest.raises(ConnectionError):
+            connection.sendall(b"X: y\r\n" * (4 << 20))
+        assert b"the head is past the limit" in connection.recv(999)
 
 
 def test_an_upload_is_limited_by_its_unpacked_size(server, tmp_path):

@@ -1,0 +1,61 @@
+"""uvicorn's HTTP protocol, with limits on a connection that has not asked anything."""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_MAX_HEAD_BYTES = 1 << 20
+_GOODBYE_SECONDS = 2
+
+
+class Protocol(HttpToolsProtocol):
+    """One connection. It is closed once it has had no request in hand for the keep-alive time.
+
+    uvicorn's own timer starts only after an answer, and any byte stops it for good.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        super().connection_made(transport)
+        self._idle_since = self.loop.time()
+        self._head_bytes: int | None = 0
+        """How much has come of a request's head. None while a body is being read."""
+        self._idle_timer = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._idle_timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.send_400_response(f"the head is past the limit of {_MAX_HEAD_BYTES} bytes")
+                return
+            self._head_bytes += len(data)
+        super().data_received(data)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._idle_since = self.loop.time()
+        super().on_response_complete()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        # Closing TLS waits for the client's goodbye, and an idle client never says it.
+        if self.scheme == "https" and self.transport.is_closing():
+            self.loop.call_later(_GOODBYE_SECONDS, self.transport.abort)
+
+    def _close_if_idle(self) -> None:
+        wait: float = self.timeout_keep_alive
+        if not self.cycle or self.cycle.response_complete:
+            wait -= self.loop.time() - self._idle_since
+        if wait > 0:
+            self._idle_timer = self.loop.call_later(wait, self._close_if_idle)
+        else:
+            self.transport.close()
