@@ -8,14 +8,17 @@ from ..tensor import InvalidArgumentError
 from ._settings import Settings
 from ._text_proto import read_message
 
+_NO_LIMIT_MS = (1 << 31) - 1
+"""24 days, the longest timeout that TensorFlow takes."""
+
 
 def predict_options(settings: Settings, warn: Callable[[str], object] = lambda _: None) -> Options:
-    iterations = settings.num_request_iterations_for_warmup if settings.enable_model_warmup else 0
+    iterations = settings.num_request_iterations_for_warmup or 1
     return Options(
         batching=_batching(settings, warn),
         allow_unsafe_ops=settings.allow_unsafe_ops,
-        warmup_iterations=iterations,
-        timeout=settings.rest_api_timeout_in_ms / 1000,
+        warmup_iterations=iterations if settings.enable_model_warmup else 0,
+        timeout=(settings.rest_api_timeout_in_ms or _NO_LIMIT_MS) / 1000,
         max_spare_engines=settings.max_spare_engines,
         threads=settings.rest_api_num_threads,
         intra_op_threads=settings.tensorflow_intra_op_parallelism,

@@ -3,14 +3,17 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 from pydantic_settings import BaseSettings, NoDecode
+
+OptionalPath = Annotated[Path | None, BeforeValidator(lambda given: given or None)]
+"""Deployment templates pass `--flag=` for a file that they do not have."""
 
 
 class PredictSettings(BaseSettings):
     model_name: str | None = Field(None, description="names the model at --model-base-path")
     model_base_path: str | None = Field(None, description="a folder of numbered versions to watch")
-    model_config_file: Path | None = Field(
+    model_config_file: OptionalPath = Field(
         None, description="TensorFlow Serving's list of models, with policies and labels"
     )
     model_config_file_poll_wait_seconds: float = Field(
@@ -23,7 +26,9 @@ class PredictSettings(BaseSettings):
         "default, and not at its first prediction",
     )
     enable_model_warmup: bool = Field(True, description="replay a model's warm-up requests")
-    num_request_iterations_for_warmup: int = Field(1, ge=1, description="runs of each of those")
+    num_request_iterations_for_warmup: int = Field(
+        1, ge=0, description="runs of each of those; 0 means 1"
+    )
     allow_unsafe_ops: bool = Field(
         False, description="run uploaded graphs even if they touch files or run Python"
     )
@@ -31,7 +36,7 @@ class PredictSettings(BaseSettings):
         4, ge=1, description="engines kept for pinned labels and superseded uploads"
     )
     rest_api_timeout_in_ms: int = Field(
-        30_000, ge=1, lt=1 << 31, description="the longest that a signature may run"
+        30_000, ge=0, lt=1 << 31, description="the longest that a signature may run; 0 for no limit"
     )
     rest_api_num_threads: int = Field(
         0, ge=0, description="the most predictions at once; by default 4 a CPU, and at least 16"
@@ -40,7 +45,7 @@ class PredictSettings(BaseSettings):
     tensorflow_inter_op_parallelism: int = Field(0, ge=0, description="ops that may run at once")
 
     enable_batching: bool = Field(False, description="join concurrent predictions into batches")
-    batching_parameters_file: Path | None = Field(
+    batching_parameters_file: OptionalPath = Field(
         None, description="TensorFlow Serving's batching file; the flags below override it"
     )
     max_batch_size: int | None = Field(None, description="rows in a batch; by default 1000")

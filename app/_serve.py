@@ -18,6 +18,7 @@ from ._heap import share_arenas
 from ._predict_options import predict_options
 from ._settings import Settings
 from ._workers import allow_many_connections, exit_if_stuck, run_workers
+from .grpc import server as grpc_server
 from .http.application import http_app
 from .http.protocol import Protocol
 from .service.access import Access, Caller
@@ -33,7 +34,7 @@ def create_app(settings: Settings) -> FastAPI:
 
     Mounted in another app, it opens the store at its first request, and closes it at exit.
     """
-    return http_app(Owner(settings))
+    return http_app(Owner(grpc_server.settle(settings, _log.warning)), beside=grpc_server.running)
 
 
 def serve(settings: Settings, notes: Sequence[str] = ()) -> None:
@@ -51,12 +52,15 @@ def serve(settings: Settings, notes: Sequence[str] = ()) -> None:
     _check_certificate(settings)
     allow_many_connections()
     with _listen(settings) as listener:
+        settings = grpc_server.settle(settings, warnings.append)
         open_backend(settings, gc_interval=None).close()
         config = _uvicorn_config(settings)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http{'s' if settings.tls_cert else ''}://{host}:{listener.getsockname()[1]}"
         for warning in warnings:
             _log.warning("%s", warning)
+        for address in grpc_server.addresses(settings):
+            _log.info("gRPC is on %s", address)
         _log.info("listening on %s; the role without a token is %s", url, anonymous)
         if settings.workers > 1:
             run_workers(config, listener)
@@ -91,9 +95,9 @@ def _run_here(config: uvicorn.Config, listener: socket.socket) -> None:
 
 
 def _worker_app(settings: Settings) -> FastAPI:
-    """Each worker has one service, whose owner its transports share."""
     share_arenas()  # Not in `create_app`, whose process may be someone else's.
-    return http_app(Owner(settings, stop_guard=partial(exit_if_stuck, settings.stop_seconds)))
+    owner = Owner(settings, stop_guard=partial(exit_if_stuck, settings.stop_seconds))
+    return http_app(owner, beside=grpc_server.running)
 
 
 def _listen(settings: Settings) -> socket.socket:

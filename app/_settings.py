@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import NoDecode, SettingsConfigDict
 
+from ._grpc_settings import GrpcSettings
 from ._predict_settings import PredictSettings
 
 Role = Literal["predict", "read", "write", "admin"]
@@ -16,7 +17,7 @@ def _size(default: str, description: str) -> ByteSize:
     return Field(default, gt=0, description=description)  # pyright: ignore[reportReturnType]
 
 
-class Settings(PredictSettings):
+class Settings(GrpcSettings, PredictSettings):
     model_config = SettingsConfigDict(
         env_prefix="VARHOUSE_", env_ignore_empty=True, hide_input_in_errors=True
     )

@@ -6,18 +6,10 @@ from collections.abc import Collection, Sequence
 from ..tensor import InvalidArgumentError
 
 _RENAMED = {"file-system-poll-wait-seconds": "poll-seconds", "rest-api-port": "port"}
-_NO_GRPC = "there is no gRPC"
 _OWN_SESSION = "sessions are configured only by the two parallelism flags"
 _RETRIES = "a failed version is tried again when its files change, and every minute"
 _NOT_HONOURED = {
-    "grpc-socket-path": _NO_GRPC,
-    "grpc-channel-arguments": _NO_GRPC,
-    "grpc-max-threads": _NO_GRPC,
-    "enable-grpc-healthcheck-service": _NO_GRPC,
-    "use-alts-credentials": _NO_GRPC,
-    "enable-profiler": _NO_GRPC,
-    "enable-serialization-as-tensor-content": _NO_GRPC,
-    "ssl-config-file": f"{_NO_GRPC}; for HTTPS use --tls-cert and --tls-key",
+    "enable-profiler": "there is no profiler service",
     "monitoring-config-file": "metrics are always at /metrics, under other names",
     "rest-api-enable-cors-support": "no CORS headers are sent; add them in a proxy",
     "max-num-load-retries": _RETRIES,
@@ -38,9 +30,11 @@ _NOT_HONOURED = {
     "xla-cpu-compilation-enabled": _OWN_SESSION,
     "xla-gpu-compilation-enabled": _OWN_SESSION,
     "mixed-precision": _OWN_SESSION,
+    "thread-pool-factory-config-file": _OWN_SESSION,
+    "enforce-session-run-timeout": "a run always ends at --rest_api_timeout_in_ms",
     "remove-unused-fields-from-bundle-metagraph": "it changes no answer",
 }
-_IS_SWITCH = re.compile(r"(enable|use|allow|prefer|flush|xla|remove|rest-api-enable)-.*")
+_IS_SWITCH = re.compile(r"(enable|enforce|allow|prefer|flush|xla|remove|rest-api-enable)-.*")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -59,7 +53,7 @@ def translate(arguments: Sequence[str], switches: Collection[str]) -> tuple[list
         name = flag.removeprefix("--").replace("_", "-")
         why = _NOT_HONOURED.get(name)
         if name == "port" and has_rest_port:
-            why = f"{_NO_GRPC}; HTTP is on --rest_api_port"
+            name = "grpc-port"
         if not flag.startswith("--"):
             ours.append(word)
         elif why or name == "saved-model-tags":

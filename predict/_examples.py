@@ -51,6 +51,14 @@ def _example(features: Mapping[str, Any], example: Any) -> Any:
     return example
 
 
+def serialize_input(given: Any) -> list[bytes]:
+    """The `tf.Example`s of an `Input` message. An example overrides the context."""
+    listed = getattr(given, given.WhichOneof("kind") or "example_list")
+    context: bytes = listed.context.SerializeToString()
+    # Protobufs merge when they are joined.
+    return [context + example.SerializeToString() for example in listed.examples]
+
+
 def example_inputs(signature: LoadedSignature, examples: Sequence[bytes]) -> Tensors:
     spec = signature.inputs.get("inputs")
     if len(signature.inputs) != 1 or not spec or spec.dtype is not DType.of("string"):

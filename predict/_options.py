@@ -26,10 +26,11 @@ class Batching:
                 "batch_timeout_micros and max_execution_batch_size cannot be negative"
             )
         sizes = list(self.allowed_batch_sizes)
-        if sizes and (sizes != sorted(set(sizes)) or sizes[0] < 1 or sizes[-1] != self.largest_run):
+        ends = sorted({self.largest_run, self.max_batch_size})
+        if sizes and (sizes != sorted(set(sizes)) or sizes[0] < 1 or sizes[-1] not in ends):
             raise InvalidArgumentError(
                 f"allowed_batch_sizes is {sizes}; expected ascending sizes that end with the "
-                f"largest batch, {self.largest_run}"
+                f"largest batch, {' or '.join(map(str, ends))}"
             )
 
     @property

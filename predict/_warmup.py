@@ -14,7 +14,7 @@ from ..loader.tensorflow.tensor_proto import known_dtype, known_shape, proto_chu
 from ..tensor import FailedPreconditionError, InvalidArgumentError, Source, VarhouseError
 from ..tensor.dtypes import Array
 from ._engine import Engine
-from ._examples import example_inputs
+from ._examples import example_inputs, serialize_input
 from ._schema import new_message
 from ._signature import LoadedSignature, Tensors
 
@@ -75,8 +75,7 @@ def _requests(engine: Engine, record: memoryview) -> Iterator[tuple[LoadedSignat
         inputs = {alias: _array(alias, proto) for alias, proto in request.inputs.items()}
         yield signature, signature.accept(inputs)
         return
-    listed = getattr(request.input, request.input.WhichOneof("kind") or "example_list")
-    examples = [listed.context + example for example in listed.examples]  # Protobufs merge so.
+    examples = serialize_input(request.input)
     for task in request.tasks if kind == "multi_inference_log" else [request]:
         signature = engine.signature(task.model_spec.signature_name)
         yield signature, example_inputs(signature, examples)

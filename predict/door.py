@@ -15,13 +15,14 @@ applied, and a second try gets a new engine. For classify and regress, `serializ
 """
 
 from ._engine import Engine, StaleEngineError
-from ._examples import classification, example_inputs, regression, serialize
+from ._examples import classification, example_inputs, regression, serialize, serialize_input
 from ._options import Batching, Options
 from ._predictor import Predictor
 from ._schema import MODEL_TYPES, new_message
-from ._signature import LoadedSignature, Tensors
+from ._signature import DEFAULT_SIGNATURE, LoadedSignature, Tensors
 
 __all__ = [
+    "DEFAULT_SIGNATURE",
     "MODEL_TYPES",
     "Batching",
     "Engine",
@@ -35,4 +36,5 @@ __all__ = [
     "new_message",
     "regression",
     "serialize",
+    "serialize_input",
 ]

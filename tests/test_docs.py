@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, program
-from support.servers import RECOMMENDER, Server
+from support.servers import RECOMMENDER, Server, free_port
 from support.surface import command_flags, routes
 
 from varhouse.cli._serving_flags import _NOT_HONOURED
@@ -45,9 +45,12 @@ def test_the_examples_run(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     text = page.read_text()
     predicts = bool(
-        re.search(r"[.:]predict\b|\.infer\(", "".join(b for _, b in BLOCK.findall(text)))
+        re.search(r"[.:][pP]redict\b|\.infer\(", "".join(b for _, b in BLOCK.findall(text)))
     )
-    with Server(tmp_path / "store", f"recommender={RECOMMENDER}", predict=predicts) as server:
+    grpc_port = free_port()
+    flags = [f"recommender={RECOMMENDER}", *[f"--grpc-port={grpc_port}"] * (":8500" in text)]
+    text = text.replace("127.0.0.1:8500", f"127.0.0.1:{grpc_port}")
+    with Server(tmp_path / "store", *flags, predict=predicts) as server:
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         done = subprocess.run(
             [sys.executable, __file__],

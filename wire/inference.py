@@ -6,17 +6,20 @@ name, and JSON `data` with no `datatype` takes the signature's dtype and the sha
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any
 
+import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..tensor import DType, InvalidArgumentError
+from ..tensor import DType, InvalidArgumentError, TensorSpec
 from ..tensor.buffers import Buffer, check_shape, to_buffer
 from ..tensor.dtypes import Array
 from ..tensor.source import about
+from ..tensor.spec import Shape
 from ..tensor.values import is_typed, to_array
 from .binary import Body, checked_tensor, encode_json, frame, plain_json
 from .json import tensor_to_json
@@ -32,6 +35,8 @@ def datatype(dtype: DType) -> str:
 
 
 _DTYPES = {datatype(dtype): dtype for dtype in DType.all() if dtype.kind != "opaque"}
+_LACKING_EXTENSIONS = ("classification", "shared_memory_region")
+"""A tensor's parameters that would change what Triton reads or answers. Others are only hints."""
 
 
 class _Message(BaseModel):
@@ -39,17 +44,19 @@ class _Message(BaseModel):
 
 
 class _TensorParameters(_Message):
-    # Another parameter belongs to an extension that we lack, and would change the answer.
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="allow")
 
     binary_data_size: Annotated[int, Field(ge=0)] | None = None
     binary_data: bool | None = None
-    content_type: str | None = Field(None, description="A hint that some clients send; unused.")
 
 
 class Wanted(_Message):
     name: str
     parameters: _TensorParameters | None = None
+
+    @property
+    def parameter_names(self) -> Collection[str]:
+        return () if self.parameters is None else self.parameters.model_fields_set
 
 
 class Tensor(Wanted):
@@ -76,20 +83,14 @@ class Infer(_Message):
             return dict.fromkeys(names, binary)
         found: dict[str, bool] = {}
         for output in self.outputs:
-            if output.name not in names:
-                known = ", ".join(map(repr, names))
-                raise InvalidArgumentError(f"no output named {output.name!r}; there are: {known}")
+            check_output(output.name, output.parameter_names, names)
             asked = None if output.parameters is None else output.parameters.binary_data
             found[output.name] = binary if asked is None else asked
         return found
 
 
-class _OutputParameters(_TensorParameters):
-    model_config = ConfigDict(extra="ignore")  # A later server may add some.
-
-
-class Output(Tensor):
-    parameters: _OutputParameters | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
+class IndexRequest(_Message):
+    ready: bool = Field(False, description="List only the versions that are ready.")
 
 
 class Inference(Answer):
@@ -99,11 +100,61 @@ class Inference(Answer):
     model_version: str
     id: str | None = None
     parameters: dict[str, Any] = Field(description="Has `revision`.")
-    outputs: list[Output]
+    outputs: list[Tensor]
 
 
 class MetadataQuery(WaitQuery):
     signature_name: str = "serving_default"
+
+
+def check_parameters(names: Iterable[str]) -> None:
+    for name in names:
+        if name in _LACKING_EXTENSIONS:
+            raise InvalidArgumentError(
+                f"the parameter {name} belongs to an extension of Triton that varhouse lacks; "
+                "leave it out, and exchange the tensor itself"
+            )
+
+
+def check_output(name: str, parameters: Iterable[str], known: Collection[str]) -> None:
+    """Refuse an output that a request asks for, unless it can be given."""
+    if name not in known:
+        listed = ", ".join(map(repr, known))
+        raise InvalidArgumentError(f"no output named {name[:200]!r}; there are: {listed}")
+    with about(name):
+        check_parameters(parameters)
+
+
+def declared(name: str | None, sizes: list[int] | None) -> tuple[DType, Shape]:
+    """The dtype and the shape that a tensor's `datatype` and `shape` stand for."""
+    dtype = _DTYPES.get(name or "")
+    if sizes is None or dtype is None:
+        raise InvalidArgumentError(
+            "expected a shape and a datatype such as FP32, INT64 or BYTES, found "
+            f"{reprlib.repr(sizes)} and {reprlib.repr(name)}"
+        )
+    check_shape(tuple(sizes))
+    return dtype, tuple(sizes)
+
+
+def decode_raw(data: memoryview, inputs: Mapping[str, TensorSpec]) -> dict[str, Array]:
+    """The input of a raw binary request: the whole body, which the signature must explain."""
+    name, spec = next(iter(inputs.items()), ("", TensorSpec(None, None)))
+    if len(inputs) == 1 and spec.dtype is not None and spec.shape is not None:
+        is_string = spec.dtype.kind == "string"
+        known = math.prod(size for size in spec.shape if size is not None)
+        if is_string and known == 1:
+            return {name: np.array([bytes(data)], object).reshape([1] * len(spec.shape))}
+        if not is_string and spec.shape.count(None) <= 1:
+            rows = len(data) // max(known * spec.dtype.itemsize, 1)
+            shape = tuple(rows if size is None else size for size in spec.shape)
+            with about(name):
+                return {name: checked_tensor(data, spec.dtype, shape)}
+    takes = ", ".join(f"{alias!r} {spec}" for alias, spec in inputs.items()) or "nothing"
+    raise InvalidArgumentError(
+        "a raw binary request needs a signature with one input, which is one string or has at "
+        f"most one unknown size, but it takes {takes}; send a JSON header"
+    )
 
 
 def decode_tensors(tensors: Sequence[Tensor], rest: memoryview) -> dict[str, Any]:
@@ -114,6 +165,7 @@ def decode_tensors(tensors: Sequence[Tensor], rest: memoryview) -> dict[str, Any
         with about(tensor.name):
             if tensor.name in values:
                 raise InvalidArgumentError("it is given twice; keep one")
+            check_parameters(tensor.parameter_names)
             if (size is None) == (tensor.data is None):
                 raise InvalidArgumentError("expected one of data and parameters.binary_data_size")
             if size is not None and size > len(rest):
@@ -131,14 +183,7 @@ def decode_tensors(tensors: Sequence[Tensor], rest: memoryview) -> dict[str, Any
 def _decode(tensor: Tensor, data: memoryview | None) -> Any:
     if data is None and tensor.datatype is None and tensor.shape is None:
         return tensor.data
-    dtype = _DTYPES.get(tensor.datatype or "")
-    if tensor.shape is None or dtype is None:
-        raise InvalidArgumentError(
-            f"expected a shape and a datatype such as FP32, INT64 or BYTES, found {tensor.shape} "
-            f"and {tensor.datatype!r}"
-        )
-    shape = tuple(tensor.shape)
-    check_shape(shape)
+    dtype, shape = declared(tensor.datatype, tensor.shape)
     if data is not None:
         return checked_tensor(data, dtype, shape)
     value = to_array(tensor.data, dtype)

@@ -6,8 +6,9 @@ from typing import Any
 from starlette.responses import Response
 
 from ...predict.door import LoadedSignature
-from ...tensor import TensorSpec, VarhouseError
-from ...wire import inference
+from ...tensor import VarhouseError
+from ...wire import descriptions, inference
+from ...wire.binary import HEADER_LENGTH
 from ...wire.schemas import NewestQuery
 from ..service import health, predictions
 from . import _bodies
@@ -18,6 +19,9 @@ from ._routing import Routes
 from ._tensors import hold_json
 
 routes = Routes()
+
+_RAW = inference.Infer.model_validate({"inputs": [], "parameters": {"binary_data_output": True}})
+"""What a raw binary request, which has no JSON, stands for."""
 
 
 @routes.add(
@@ -37,11 +41,14 @@ async def infer(request: Request) -> Response:
     call = request.call
     request.query(NewestQuery)
     header, rest = await _bodies.frame(request)
-    body = await _bodies.parse(request, header, inference.Infer)
+    is_raw = not header and HEADER_LENGTH in request.headers
+    body = _RAW if is_raw else await _bodies.parse(request, header, inference.Infer)
     as_bytes: dict[str, bool] = {}
 
     def decode(signature: LoadedSignature) -> Mapping[str, Any]:
         as_bytes.update(body.wanted(list(signature.outputs)))  # A wrong name must run nothing.
+        if is_raw:
+            return inference.decode_raw(rest, signature.inputs)
         return inference.decode_tensors(body.inputs, rest)
 
     name = None if body.parameters is None else body.parameters.signature_name
@@ -78,35 +85,31 @@ async def model_metadata(request: Request) -> Response:
     """Describe one signature's inputs and outputs."""
     query = request.query(inference.MetadataQuery)
     signature, versions = await predictions.describe(request.call, query.signature_name)
-    return json_response(
-        {
-            "name": request.call.address.model,
-            "versions": [str(version) for version in versions],
-            "platform": "tensorflow_savedmodel",
-            "inputs": _described(signature.inputs),
-            "outputs": _described(signature.outputs),
-        }
-    )
+    name = request.call.address.model
+    return json_response(descriptions.model_metadata(name, signature, versions))
 
 
-def _described(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": name,
-            "datatype": inference.datatype(spec.dtype) if spec.dtype else "",
-            # The protocol cannot spell an unknown rank.
-            "shape": [-1] if spec.shape is None else [-1 if n is None else n for n in spec.shape],
-        }
-        for name, spec in specs.items()
-    ]
+@routes.add("GET", "V2/config", predictions.describe, query=inference.MetadataQuery)
+async def model_config(request: Request) -> Response:
+    """Describe one signature as Triton describes a model's configuration."""
+    query = request.query(inference.MetadataQuery)
+    signature, _ = await predictions.describe(request.call, query.signature_name)
+    return json_response(descriptions.model_config(request.call.address.model, signature))
+
+
+@routes.add("POST", "/v2/repository/index", predictions.index, body=inference.IndexRequest)
+async def repository_index(request: Request) -> Response:
+    """List every version and its state, as Triton does."""
+    text = bytes(await _bodies.whole(request, "max_json_bytes"))
+    body = await _bodies.parse(request, text or b"{}", inference.IndexRequest)
+    return json_response(await predictions.index(request.call, only_ready=body.ready))
 
 
 @routes.add("GET", "/v2", health.server_version)
 async def server_metadata(request: Request) -> Response:
     """The server's name, version and extensions."""
     version = await health.server_version(request.call)
-    extensions = ["binary_tensor_data", "parameters"]
-    return json_response({"name": "varhouse", "version": version, "extensions": extensions})
+    return json_response(descriptions.server_metadata(version))
 
 
 @routes.add("GET", "/v2/health/live", None)

@@ -1,7 +1,11 @@
 """TensorFlow Serving's REST API."""
 
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
 from starlette.responses import Response
 
+from ...loader.tensorflow.schema import parse
 from ...wire import serving
 from ...wire.binary import JSON, Body
 from ...wire.schemas import NewestQuery, Query, WaitQuery
@@ -78,7 +82,7 @@ async def regress(request: Request) -> Response:
 async def _examples(request: Request) -> tuple[str | None, predictions.Examples]:
     request.query(NewestQuery)
     body = await _bodies.json(request, serving.Examples)
-    return body.signature_name, predictions.Examples(body.examples, body.context)
+    return body.signature_name, predictions.Examples.of_json(body.examples, body.context)
 
 
 def _answer(text: bytes) -> Response:
@@ -89,7 +93,8 @@ def _answer(text: bytes) -> Response:
 async def metadata(request: Request) -> Response:
     """Describe the signatures, as TensorFlow Serving does."""
     request.query(WaitQuery)
-    signatures = await predictions.signature_defs(request.call)
+    found = await predictions.signature_defs(request.call)
+    signatures = {name: _signature_json(name, data) for name, data in found.items()}
     name, version = request.call.address.model, request.answered_at()["version"]
     return json_response(
         {
@@ -97,6 +102,12 @@ async def metadata(request: Request) -> Response:
             "metadata": {"signature_def": {"signature_def": signatures}},
         }
     )
+
+
+def _signature_json(name: str, data: bytes) -> dict[str, Any]:
+    options: Any = {"preserving_proto_field_name": True}
+    signature = parse("SignatureDef", data, f"signature {name!r}")
+    return MessageToDict(signature, always_print_fields_with_no_presence=True, **options)
 
 
 @routes.add("GET", "M", models.status)

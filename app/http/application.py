@@ -1,7 +1,7 @@
 """The ASGI app: our routes in a FastAPI application, to which users may add their own."""
 
-from collections.abc import AsyncGenerator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cache, lru_cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...tensor import InvalidArgumentError, NotFoundError
+from ..service.core import Service
 from ..service.owner import Owner
 from . import (
     _health_routes,
@@ -46,10 +47,14 @@ _MODULES = (
 _LONGEST_REMEMBERED_PATH = 256
 
 
-def http_app(owner: Owner) -> FastAPI:
+def http_app(
+    owner: Owner, beside: Callable[[Service], AbstractAsyncContextManager[None]]
+) -> FastAPI:
+    """`beside` is another transport, which runs from the app's start to its stop."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncGenerator[None]:
-        async with owner.running():
+        async with owner.running() as service, beside(service):
             yield
 
     endpoints = [endpoint for module in _MODULES for endpoint in module.routes]

@@ -45,7 +45,7 @@ class Service:
         self.is_stopping = False
         self.shared_answers: dict[Hashable, asyncio.Future[Any]] = {}
         """Answers to followers that are being made."""
-        self.signature_defs: dict[tuple[str, int], dict[str, Any]] = {}
+        self.signature_defs: dict[tuple[str, int], dict[str, bytes]] = {}
         """By model and first revision, since parsing a graph for each request would be slow."""
         self._uploads = Counter[str]()
         self._waits: set[Future[Any]] = set()

@@ -25,6 +25,14 @@ async def require_ready(call: Call) -> None:
         raise UnavailableError("the catalog cannot be reached") from None
 
 
+async def is_ready(call: Call) -> bool:
+    try:
+        await require_ready(call)
+    except UnavailableError:
+        return False
+    return True
+
+
 @needs("read")
 async def metrics(call: Call) -> bytes:
     """In Prometheus's text format."""

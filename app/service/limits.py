@@ -17,10 +17,11 @@ class Limits:
         self._settings = settings
         self._bytes_in_flight = 0
 
-    def check_size(self, size: int, what: str, name: SizeLimit) -> None:
+    def check_size(self, size: int, what: str, name: SizeLimit, remedy: str = "") -> None:
         limit: int = getattr(self._settings, name)
         if size > limit:
-            remedy = "use the npy or raw format" if name == "max_json_bytes" else "split it up"
+            usual = "use the npy or raw format" if name == "max_json_bytes" else "split it up"
+            remedy = remedy or usual
             raise TooLargeError(
                 f"{what} takes {size} bytes or more, past the limit of {limit} ({name}); {remedy}"
             )

@@ -4,8 +4,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from google.protobuf.json_format import MessageToDict
-
 from ...loader.tensorflow.saved_model import graph_file, meta_graph
 from ...predict import door
 from ...predict.door import LoadedSignature, StaleEngineError, Tensors
@@ -20,19 +18,34 @@ from ...tensor import (
 from ...tensor.dtypes import Array
 from ._waiting import head_of, source_at
 from .call import Call, needs
-from .models import known_models
+from .models import known_models, list_models
 
 Decoder = Callable[[LoadedSignature], Mapping[str, Any]]
 """Makes arrays or plain values, by input name, of a body that has been read. It may refuse it."""
 
 _DESCRIBED_VERSIONS = 256
+_TRITON_STATES = {"LOADING": "LOADING", "AVAILABLE": "READY", "END": "UNAVAILABLE"}
 
 
 class Examples(NamedTuple):
-    """Features for each example, and those that all of them share."""
+    """What to classify or regress. `serialize` gives `size` examples, each with the context."""
 
-    examples: Sequence[Mapping[str, Any]]
-    context: Mapping[str, Any]
+    size: int
+    context_bytes: int
+    serialize: Callable[[], list[bytes]]
+
+    @staticmethod
+    def of_json(examples: Sequence[Mapping[str, Any]], context: Mapping[str, Any]) -> "Examples":
+        return Examples(len(examples), len(str(context)), lambda: door.serialize(context, examples))
+
+    @staticmethod
+    def of_message(given: Any) -> "Examples":
+        """From TensorFlow Serving's `Input`."""
+        listed = getattr(given, given.WhichOneof("kind") or "example_list")
+        if not listed.examples:
+            raise InvalidArgumentError("Input is empty; send one example or more")
+        context_bytes = listed.context.ByteSize()
+        return Examples(len(listed.examples), context_bytes, lambda: door.serialize_input(given))
 
 
 @needs("predict")
@@ -46,13 +59,13 @@ async def predict(call: Call, signature: str | None, decode: Decoder) -> Tensors
 async def classify(call: Call, signature: str | None, given: Examples) -> tuple[Array, Array]:
     """Labels and scores, each of shape [examples, classes]."""
     loaded, outputs = await _run_examples(call, signature, given)
-    return door.classification(loaded, outputs, len(given.examples))
+    return door.classification(loaded, outputs, given.size)
 
 
 @needs("predict")
 async def regress(call: Call, signature: str | None, given: Examples) -> Array:
     loaded, outputs = await _run_examples(call, signature, given)
-    return door.regression(loaded, outputs, len(given.examples))
+    return door.regression(loaded, outputs, given.size)
 
 
 @needs("predict")
@@ -77,9 +90,25 @@ async def describe(call: Call, name: str) -> tuple[Signature, Collection[int]]:
     return signatures[name], [info.version for info in versions if info.state == "AVAILABLE"]
 
 
+@needs("read", is_for_all_scopes=True)
+async def index(call: Call, *, only_ready: bool) -> list[dict[str, str]]:
+    """Every version, as Triton's repository index lists it."""
+    return [
+        {
+            "name": model.name,
+            "version": str(info.version),
+            "state": _TRITON_STATES[info.state],
+            "reason": info.error or "",
+        }
+        for model in await list_models(call)
+        for info in model.versions
+        if info.state == "AVAILABLE" or not only_ready
+    ]
+
+
 @needs("predict")
-async def signature_defs(call: Call) -> dict[str, Any]:
-    """TensorFlow's SignatureDefs by name, in protobuf's JSON form."""
+async def signature_defs(call: Call) -> dict[str, bytes]:
+    """TensorFlow's SignatureDefs by name, serialized."""
     head = await _servable(call)
     described, key = call.service.signature_defs, (head.model, head.born)
     found = described.get(key)
@@ -91,13 +120,9 @@ async def signature_defs(call: Call) -> dict[str, Any]:
     return found
 
 
-def _signature_defs(source: Source) -> dict[str, Any]:
+def _signature_defs(source: Source) -> dict[str, bytes]:
     found: Any = meta_graph(source).signature_def if graph_file(source) else {}
-    options: Any = {"preserving_proto_field_name": True}
-    return {
-        name: MessageToDict(signature, always_print_fields_with_no_presence=True, **options)
-        for name, signature in sorted(found.items())
-    }
+    return {name: signature.SerializeToString() for name, signature in sorted(found.items())}
 
 
 async def _servable(call: Call) -> Head:
@@ -126,11 +151,12 @@ async def _run_examples(
     call: Call, signature: str | None, given: Examples
 ) -> tuple[LoadedSignature, Tensors]:
     def inputs_for(loaded: LoadedSignature) -> Tensors:
-        return door.example_inputs(loaded, door.serialize(given.context, given.examples))
+        return door.example_inputs(loaded, given.serialize())
 
     # Each example gets its own copy of the context, so a small body can stand for a huge input.
-    copies = len(str(given.context)) * len(given.examples)
-    call.service.limits.check_size(copies, "the context, once for each example,", "max_json_bytes")
+    copies = given.context_bytes * given.size
+    what = "the context, once for each example,"
+    call.service.limits.check_size(copies, what, "max_json_bytes", "send fewer examples")
     call.hold(copies)
     return await _run(call, signature, inputs_for)
 

@@ -12,7 +12,7 @@ from ...tensor.dtypes import Array
 from ...tensor.source import piece_length
 from ...tensor.spec import Shape, format_shape
 from .schema import Message
-from .table import read_varint
+from .table import read_varint, varint
 
 # The field that holds each type, and the type of that field's items. Other types use int_val.
 _FIELDS = {
@@ -28,6 +28,9 @@ _FIELDS = {
     "bool": ("bool_val", "?"),
     "string": ("string_val", "O"),
 }
+_VERBATIM = {"float_val", "double_val", "scomplex_val", "dcomplex_val"}
+"""Fields whose wire form is the bytes of the array."""
+_LENGTH_DELIMITED = 2
 
 
 def known_shape(proto: Message, where: str) -> Shape:
@@ -72,10 +75,24 @@ def proto_chunks(
             yield (values[-1:] if values.size else blank).repeat(min(step, count - start))
 
 
+def typed_field(dtype: DType) -> str:
+    """The field that holds values of `dtype`, where `tensor_content` does not."""
+    if dtype.name in _FIELDS:
+        return _FIELDS[dtype.name][0]
+    return "float8_val" if dtype.kind == "float" else "int_val"
+
+
 def fill_proto(proto: Message, dtype: DType, values: Array) -> None:
-    """Put flat values in the typed field, the only place where a V1 reader looks."""
-    field, item = _FIELDS.get(dtype.name, ("int_val", dtype.numpy))
-    getattr(proto, field).extend(np.ascontiguousarray(values).view(item).tolist())
+    """Put flat values in the typed field, where V1 readers and gRPC clients look."""
+    field, values = typed_field(dtype), np.ascontiguousarray(values)
+    if field in _VERBATIM:  # Parsing them is far faster than making Python's floats.
+        tag = proto.DESCRIPTOR.fields_by_name[field].number << 3 | _LENGTH_DELIMITED
+        proto.MergeFromString(b"".join([varint(tag), varint(values.nbytes), values.tobytes()]))
+    elif field == "float8_val":
+        proto.float8_val = values.tobytes()
+    else:
+        item = _FIELDS[dtype.name][1] if dtype.name in _FIELDS else dtype.numpy
+        getattr(proto, field).extend(values.view(item).tolist())
 
 
 def _from_content(content: bytes, dtype: DType, count: int) -> Array:
@@ -94,8 +111,10 @@ def _from_fields(proto: Message, dtype: DType) -> Array:
     if dtype.name in _FIELDS:
         field, item = _FIELDS[dtype.name]
         values = getattr(proto, field)
-        wide = np.fromiter(values, "i4" if field == "half_val" else item, len(values))
+        if dtype.kind == "string":
+            return np.fromiter(values, item, len(values))
+        wide = np.array(values, "i4" if field == "half_val" else item)
         return wide.astype(item, copy=False).view(dtype.numpy)
     if dtype.kind == "float":
         return np.frombuffer(proto.float8_val, dtype.numpy)
-    return np.fromiter(proto.int_val, "i4", len(proto.int_val)).astype(dtype.numpy)
+    return np.array(proto.int_val, "i4").astype(dtype.numpy)

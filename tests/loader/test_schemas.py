@@ -10,7 +10,7 @@ from varhouse.tensor import DType
 
 def own_files(path):
     files = FileDescriptorSet.FromString(path.read_bytes()).file
-    return [file for file in files if file.package.startswith("varhouse.")]
+    return [file for file in files if not file.package.startswith("google.")]
 
 
 @pytest.mark.parametrize("proto", PROTOS)

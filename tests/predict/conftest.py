@@ -23,7 +23,7 @@ def graph(tmp_path_factory):
 def server(tmp_path_factory):
     """One server with TensorFlow, shared because that is slow to import."""
     store = tmp_path_factory.mktemp("store")
-    with Server(store, predict=True) as server:
+    with Server(store, "--grpc-port=0", predict=True) as server:
         yield server
 
 

@@ -63,7 +63,7 @@ def server(root):
         f"--batching_parameters_file={root}/batching.config",
         "--rest_api_timeout_in_ms=3000",
         "--allow_version_labels_for_unavailable_models",
-        "--grpc_max_threads=4",
+        "--num_load_threads=4",
     ]
     with Server(root / "store", *flags, predict=True) as server:
         yield server
@@ -83,7 +83,7 @@ def status(server, path):
 
 
 def test_what_is_not_honoured_is_logged(server):
-    for name in ("--port", "--grpc_max_threads", "pad_variable_length_inputs"):
+    for name in ("--num_load_threads", "pad_variable_length_inputs"):
         assert f"{name} is not honoured" in server.log
 
 

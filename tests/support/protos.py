@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PROTOS = ("loader/tensorflow/tensorflow.proto", "predict/serving.proto")
+PROTOS = ("loader/tensorflow/tensorflow.proto", "predict/serving.proto", "app/grpc/services.proto")
 
 
 def compile_proto(proto, out):

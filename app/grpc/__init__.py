@@ -1,0 +1,1 @@
+"""The gRPC transport. `server` is its door, and importing that does not import grpcio."""

@@ -1,0 +1,65 @@
+"""gRPC's standard health service, which says what /readyz says."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+
+import grpc
+
+from ...loader.tensorflow.schema import Message
+from ...tensor import NotFoundError, VarhouseError
+from ..service import health
+from ..service.call import Call
+from ..service.core import Service
+from ._calls import Context, new_call
+from ._methods import Methods, message_class
+
+methods = Methods("grpc.health.v1.Health")
+
+WATCH = f"/{methods.service}/Watch"
+
+_LOOK_SECONDS = 1.0
+_KNOWN = (
+    "",
+    "inference.GRPCInferenceService",
+    "tensorflow.serving.ModelService",
+    "tensorflow.serving.PredictionService",
+    # TensorFlow Serving knows its services by these.
+    "ModelService",
+    "PredictionService",
+)
+
+
+@methods.add("Check", None)
+async def check(call: Call, request: Message, response: Message) -> None:
+    if request.service not in _KNOWN:
+        raise NotFoundError(f"no service named {request.service[:200]!r}; leave the name empty")
+    response.status = await _status(call, request.service)
+
+
+async def _status(call: Call, name: str) -> str:
+    if name not in _KNOWN:
+        return "SERVICE_UNKNOWN"
+    return "SERVING" if await health.is_ready(call) else "NOT_SERVING"
+
+
+def watch_handler(service: Service) -> "grpc.RpcMethodHandler[Message, bytes]":
+    """Sends the status, and again whenever it changes. A stream counts against `max_waiters`."""
+    response = message_class("grpc.health.v1.HealthCheckResponse")
+
+    async def watch(request: Message, context: Context) -> AsyncIterator[bytes]:
+        call, sent = new_call(service, f"gRPC {WATCH}", context, None), None
+        stop = Future[None]()
+        try:
+            with service.waiting(stop):
+                stopping = asyncio.wrap_future(stop)
+                while not stopping.done():
+                    if (status := await _status(call, request.service)) != sent:
+                        yield response(status=(sent := status)).SerializeToString()
+                    await asyncio.wait([stopping], timeout=_LOOK_SECONDS)
+        except VarhouseError as error:
+            await context.abort(grpc.StatusCode[error.code], str(error))
+        yield response(status="NOT_SERVING").SerializeToString()
+
+    parse = message_class("grpc.health.v1.HealthCheckRequest").FromString
+    return grpc.unary_stream_rpc_method_handler(watch, parse)

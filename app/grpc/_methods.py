@@ -1,0 +1,68 @@
+"""Declare the methods of a gRPC service, each with the action that it carries."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message_factory import GetMessageClass
+
+from ...loader.tensorflow.schema import Message
+from .._settings import Role
+from ..service.call import Action, Call
+from ..service.limits import SizeLimit
+
+_DESCRIPTORS = Path(__file__).with_name("services.binpb").read_bytes()
+
+POOL: Any = DescriptorPool()
+"""Private, so that the stubs of TensorFlow Serving and Triton can live in the same process."""
+for _file in FileDescriptorSet.FromString(_DESCRIPTORS).file:
+    POOL.Add(_file)
+
+Handler = Callable[[Call, Message, Message], Awaitable[None]]
+"""Gets a request, and an empty response to fill."""
+
+
+@cache
+def message_class(full_name: str) -> Any:
+    return GetMessageClass(POOL.FindMessageTypeByName(full_name))
+
+
+@dataclass(frozen=True)
+class Method:
+    """One unary method. A `role` of None makes it public, and `limit` bounds its request."""
+
+    path: str
+    handler: Handler
+    role: Role | None
+    limit: SizeLimit
+    request: Any
+    response: Any
+
+
+class Methods:
+    """The methods of one service, which are added while its module is imported."""
+
+    def __init__(self, service: str) -> None:
+        self.service = service
+        self._methods: list[Method] = []
+
+    def add(
+        self, name: str, action: Action[..., Any] | None, limit: SizeLimit = "max_json_bytes"
+    ) -> Callable[[Handler], Handler]:
+        """A request of many small parts grows in memory as JSON does, so it has JSON's limit."""
+        described = POOL.FindServiceByName(self.service).methods_by_name[name]
+        request, response = map(GetMessageClass, (described.input_type, described.output_type))
+        path, role = f"/{self.service}/{name}", None if action is None else action.role
+
+        def declare(handler: Handler) -> Handler:
+            self._methods.append(Method(path, handler, role, limit, request, response))
+            return handler
+
+        return declare
+
+    def __iter__(self) -> Iterator[Method]:
+        return iter(self._methods)
