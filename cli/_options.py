@@ -1,14 +1,15 @@
 """The options that several commands share, and the opening of a SOURCE."""
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from click import Choice, IntRange, option
 
 from .. import loader
+from ..loader.trees import locate
 from ..tensor import InvalidArgumentError, Source
 from ..tensor.variables import Role
 
@@ -79,16 +80,19 @@ source_options = together(
 """The arguments of `open_source`."""
 
 SOURCE_HELP = (
-    "A SOURCE is a model's file, folder or archive, or a URL such as "
-    "http://127.0.0.1:8501/v1/models/NAME?revision=3."
+    "A SOURCE is a model's file, folder or archive, also at s3://, gs:// or az://; a file's "
+    "https:// URL; or a served model, such as http://127.0.0.1:8501/v1/models/NAME?revision=3."
 )
+# A served model's URL, or one that can only be meant as such.
+_SERVED_MODEL = r"https?://([^?#]*/v1/models\b|[^/]*/?$)|[\w.-]+:\d+/v1/"
 
 
 def open_source(
     location: str, tags: str | None, max_bytes: int | None, token: str | None, ca_file: str | None
 ) -> AbstractContextManager[Source]:
-    if re.match(r"https?://|[\w.-]+:\d+/v1/", location, re.IGNORECASE):  # Or one meant as a URL.
+    if re.match(_SERVED_MODEL, location, re.IGNORECASE):
         from ..client.url import open_url
 
         return open_url(location, token=token, ca_file=ca_file)
-    return loader.open(Path(location).expanduser(), mmap=False, tags=tags, max_bytes=max_bytes)
+    path = locate(os.path.expanduser(location), ca_file)  # The token is for varhouse's servers.
+    return loader.open(path, mmap=False, tags=tags, max_bytes=max_bytes)

@@ -19,6 +19,7 @@ from .tensorflow import graph_def
 from .tensorflow.bundle_v1 import read_bundle_v1
 from .tensorflow.checkpoint import checkpoint_contents
 from .tensorflow.table import is_table
+from .trees import TreePath
 
 _HEAD_BYTES = 8192
 _MAX_ARCHIVES = 3  # One inside the other.
@@ -46,7 +47,7 @@ class FileFormat:
 
     name: str
     matches: Callable[[File, bytes], bool]
-    read: Callable[[Files, File], Contents | Path] | None
+    read: Callable[[Files, File], Contents | TreePath] | None
     read_shards: Callable[[Files, Sequence[File]], Contents] | None = None
     suffixes: tuple[str, ...] = ()
     writer_module: str | None = None

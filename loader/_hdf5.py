@@ -2,6 +2,7 @@
 
 import math
 import os
+import weakref
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -50,7 +51,8 @@ class Hdf5:
 
     def __init__(self, files: Files, file: File) -> None:
         self._files, self._file = files, file
-        self._root = files.cleanup.enter_context(h5py.File(file.path, "r", locking=False))
+        self._root = files.cleanup.enter_context(h5py.File(file.for_library(), "r", locking=False))
+        weakref.finalize(self, self._root.close)  # HDF5 crashes if a stream outlives Python.
         self.groups: dict[str, Any] = {"": self._root.attrs}
         self.datasets: dict[str, Stored] = {}
         self.notes: dict[str, str] = {}

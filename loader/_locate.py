@@ -1,6 +1,5 @@
 """From any path into a model, or to a folder around it, find the files that it means."""
 
-import glob
 import re
 from pathlib import Path
 
@@ -8,11 +7,13 @@ from ..tensor import InvalidArgumentError
 from ._foreign import refuse_foreign
 from ._formats import CHECKPOINT_V1, SHARD_INDEX, recognise
 from .files import Files
+from .tensorflow.beside import KEPT_FOLDERS
 from .tensorflow.bundle import Bundle, read_bundle
 from .tensorflow.bundle_v1 import read_bundle_v1
-from .tensorflow.saved_model import GRAPH_FILES, KEPT_FOLDERS
+from .tensorflow.saved_model import GRAPH_FILES
 from .tensorflow.schema import parse
 from .tensorflow.table import is_table
+from .trees import TreePath, suffixed
 
 _BUNDLE_PART = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 _WEIGHT_SUFFIXES = (
@@ -29,12 +30,13 @@ _WEIGHT_SUFFIXES = (
 _V1_SHARD = re.compile(r"-[\d?]{5}-of-(\d{5})$")
 
 
-def find_graph(path: Path) -> Path | None:
+def find_graph(path: TreePath) -> TreePath | None:
     """The graph file of the SavedModel that `path` is, or is a part of."""
     if path.name in GRAPH_FILES and path.is_file():
         return path
-    path = path.absolute() if len(path.parts) < 3 else path  # Its folders' names matter.
-    folders = [path]
+    if isinstance(path, Path) and len(path.parts) < 3:
+        path = path.absolute()  # Its folders' names matter.
+    folders: list[TreePath] = [] if path.is_file() else [path]
     if path.name in (*KEPT_FOLDERS, "variables", "fingerprint.pb", "keras_metadata.pb"):
         folders.append(path.parent)
     is_checkpoint = prefix_of(path).name in ("variables", "checkpoint")
@@ -43,17 +45,16 @@ def find_graph(path: Path) -> Path | None:
     return next((f / name for f in folders for name in GRAPH_FILES if (f / name).is_file()), None)
 
 
-def prefix_of(path: Path) -> Path:
+def prefix_of(path: TreePath) -> TreePath:
     """The checkpoint prefix that a file's name implies."""
     return path.parent / _V1_SHARD.sub("", _BUNDLE_PART.sub("", path.name))
 
 
-def read_checkpoint(files: Files, path: Path) -> Bundle | None:
+def read_checkpoint(files: Files, path: TreePath) -> Bundle | None:
     """Read the checkpoint, of either version, that has this prefix or includes this file."""
     for prefix in (path, path.parent / _BUNDLE_PART.sub("", path.name)):
-        if Path(f"{prefix}.index").is_file() and (
-            prefix != path or not _is_other_file(files, path)
-        ):
+        may_be_prefix = prefix != path or not _is_other_file(files, path)
+        if may_be_prefix and suffixed(prefix, ".index").is_file():
             return read_bundle(files, prefix)
     prefix = prefix_of(path)
     if ".data-" in path.name and path.is_file() and prefix != path:
@@ -64,28 +65,30 @@ def read_checkpoint(files: Files, path: Path) -> Bundle | None:
             return read_bundle_v1(files, [prefix])
         if path.name == "variables" and path.is_file():
             return read_bundle_v1(files, [path])
-        shards = sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}-?????-of-?????"))
-        count = _V1_SHARD.search(shards[0].name) if shards and not prefix.exists() else None
+        if not prefix.exists() and prefix.parent.is_dir():
+            names = sorted(beside.name for beside in prefix.parent.iterdir())
+            shards = (name for name in names if _V1_SHARD.sub("", name) == prefix.name)
+            count = _V1_SHARD.search(next(shards, ""))
     if not count or not int(count[1]):
         return None
     return read_bundle_v1(
-        files, [Path(f"{prefix}-{shard:05}-of-{count[1]}") for shard in range(int(count[1]))]
+        files, [suffixed(prefix, f"-{shard:05}-of-{count[1]}") for shard in range(int(count[1]))]
     )
 
 
-def _is_other_file(files: Files, path: Path) -> bool:
+def _is_other_file(files: Files, path: TreePath) -> bool:
     """Whether a prefix is also a model file's name. Some trainers leave an empty marker there."""
     return path.is_file() and files[path].size > 0
 
 
-def find_shard_index(path: Path) -> Path | None:
+def find_shard_index(path: TreePath) -> TreePath | None:
     """The JSON file that lists this safetensors or Keras shard with its fellows."""
     name = re.sub(r"-\d{5}-of-\d{5}\.safetensors$", ".safetensors.index.json", path.name)
     name = re.sub(r"_\d{5}\.weights\.h5$", ".weights.json", name)
     return path.with_name(name) if name != path.name and path.with_name(name).is_file() else None
 
 
-def newest_prefix(files: Files, state: Path) -> Path:
+def newest_prefix(files: Files, state: TreePath) -> TreePath:
     """The prefix that a `checkpoint` state file names, always taken to be in the file's folder.
 
     The recorded path is often absolute, or relative to wherever the trainer ran.
@@ -98,9 +101,9 @@ def newest_prefix(files: Files, state: Path) -> Path:
     return nested if ".." not in parts and nested.parent.is_dir() else state.parent / parts[-1]
 
 
-def find_in_folder(files: Files, folder: Path) -> Path:
+def find_in_folder(files: Files, folder: TreePath) -> TreePath:
     """The one model in a folder that is no SavedModel itself, or the folder to look in next."""
-    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    paths = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=str)
     plain = [path for path in paths if path.is_file()]
     state = folder / "checkpoint"
     if state in plain and not recognise(files[state]):
@@ -128,7 +131,7 @@ def find_in_folder(files: Files, folder: Path) -> Path:
     )
 
 
-def _model_files(files: Files, paths: list[Path]) -> list[Path]:
+def _model_files(files: Files, paths: list[TreePath]) -> list[TreePath]:
     """One file for each model. A checkpoint or an index stands for the files beside it."""
     bundles = {prefix_of(path): path for path in paths if path.suffix == ".index"}
     if bundles:

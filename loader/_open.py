@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from ..tensor import DataLossError, InvalidArgumentError, NotFoundError, Source, VarhouseError
 from ._foreign import refuse_foreign
@@ -15,13 +14,14 @@ from .tensorflow import graph_def
 from .tensorflow.bundle import Bundle
 from .tensorflow.checkpoint import checkpoint_contents
 from .tensorflow.saved_model import saved_model_contents
+from .trees import RemotePath, TreePath, locate
 
 _STRING_BYTES = 8  # What an empty string takes in an array.
 _MAX_STEPS = 32  # Into folders, which may be links to themselves.
 
 
 def open(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | RemotePath,
     *,
     mmap: bool = True,
     tags: str | Iterable[str] | None = None,
@@ -33,15 +33,18 @@ def open(
     file's memory, and truncating the file kills the process; without it they are copies. `tags`
     choose among a SavedModel's meta graphs: by default `serve`, or else the first.
 
+    It may also be a URL with `s3://`, `gs://` or `az://`, or a file's `https://` URL. Then only
+    the ranges that are needed are fetched, and nothing is mapped.
+
     `max_bytes` limits what an archive unpacks to, and what tensors expand to beyond their files'
     size. By default it is 4 GiB or 100 times that size, whichever is more.
     """
-    files = Files(mmap, max_bytes)
+    given, files = locate(path), Files(mmap, max_bytes)
     tags = tags.replace(",", " ").split() if isinstance(tags, str) else tags
     try:
-        found = _Opener(files, tags).read(Path(path))
+        found = _Opener(files, tags).read(given)
         size = sum(info.size * (info.dtype.itemsize or _STRING_BYTES) for info in found.infos)
-        files.allow(size, f"the tensors that {path} declares")
+        files.allow(size, f"the tensors that {given} declares")
     except BaseException as error:
         files.close()
         if isinstance(error, VarhouseError):
@@ -57,7 +60,7 @@ class _Opener:
     files: Files
     tags: Iterable[str] | None
 
-    def read(self, given: Path) -> Contents:
+    def read(self, given: TreePath) -> Contents:
         path = given
         for _ in range(_MAX_STEPS):
             found = self._step(path)
@@ -66,7 +69,7 @@ class _Opener:
             path = found
         raise InvalidArgumentError(f"{given} nests deeper than the limit of {_MAX_STEPS} folders")
 
-    def _step(self, path: Path) -> Contents | Path:
+    def _step(self, path: TreePath) -> Contents | TreePath:
         """The model at `path`, or the path to try next."""
         graph = find_graph(path)
         if graph:
@@ -82,14 +85,14 @@ class _Opener:
             return newest_prefix(self.files, path)
         return find_shard_index(path) or self._file(self.files[path])
 
-    def _saved_model(self, graph: Path) -> Contents:
+    def _saved_model(self, graph: TreePath) -> Contents:
         if recognise(self.files[graph]) is FROZEN_GRAPH:  # A frozen graph, misnamed.
             return graph_def.read(self.files[graph])
         prefix = graph.parent / "variables" / "variables"
         bundle = read_checkpoint(self.files, prefix) or Bundle(f"{prefix}.index")
         return saved_model_contents(self.files, graph, bundle, self.tags)
 
-    def _file(self, file: File) -> Contents | Path:
+    def _file(self, file: File) -> Contents | TreePath:
         format = recognise(file)
         is_meta_graph = file.path.suffix == ".meta"
         if format is SAVED_MODEL:

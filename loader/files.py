@@ -6,6 +6,7 @@ import mmap
 import os
 import stat
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import lru_cache
@@ -22,6 +23,7 @@ from ..tensor import (
     TooLargeError,
 )
 from ..tensor.buffers import aligned_empty
+from .trees import RangeReader, RemotePath, TreePath
 
 CHUNK_BYTES = 4 << 20
 
@@ -56,18 +58,21 @@ class Files:
         self.shown_as: dict[str, str] = {}
         """Temporary folders, and the archives whose names stand for them in errors."""
         self._max_bytes = max_bytes
-        self._files: dict[Path, File] = {}
+        self._files: dict[TreePath, File] = {}
+        self._ranges = RangeReader()
         self._closed = False
         self.handle = lru_cache(_OPEN_FILES)(self._open)
 
-    def __getitem__(self, path: Path) -> "File":
+    def __getitem__(self, path: TreePath) -> "File":
         if path not in self._files:
-            self._files[path] = File(self, path)
+            is_local = isinstance(path, Path)
+            self._files[path] = _LocalFile(self, path) if is_local else _RemoteFile(self, path)
         return self._files[path]
 
     def __contains__(self, path: Path) -> bool:
         return path.exists() and any(
-            known.exists() and known.samefile(path) for known in self._files
+            isinstance(known, Path) and known.exists() and known.samefile(path)
+            for known in self._files
         )
 
     def shown(self, text: str) -> str:
@@ -91,28 +96,31 @@ class Files:
     def close(self) -> None:
         self._closed = True
         self.handle.cache_clear()
+        self._ranges.close()
         self.cleanup.close()
 
+    def ranges(self) -> RangeReader:
+        self._require_open()
+        return self._ranges
+
     def _open(self, path: str) -> _Handle:
-        if self._closed:
-            raise FailedPreconditionError("the model was closed; open it again to read from it")
+        self._require_open()
         return _Handle(path, self.mapped)
 
+    def _require_open(self) -> None:
+        if self._closed:
+            raise FailedPreconditionError("the model was closed; open it again to read from it")
 
-class File:
+
+class File(ABC):
     """One file. A missing one is empty, and an error only when it is read."""
 
-    def __init__(self, files: Files, path: Path) -> None:
+    mapped = False
+
+    def __init__(self, files: Files, path: TreePath, size: int | None) -> None:
         self.path = path
         self.name = files.shown(str(path))
-        self.mapped = files.mapped
-        self._path = str(path)
-        self._handle = files.handle
-        try:
-            handle = self._handle(self._path)
-            self.size, self._identity = handle.size, handle.identity
-        except FileNotFoundError:
-            self.size, self._identity = 0, None
+        self.size, self._exists = size or 0, size is not None
 
     def head(self, size: int) -> bytes:
         return bytes(self.read(0, min(size, self.size)))
@@ -129,7 +137,7 @@ class File:
 
     def require(self, offset: int, size: int) -> None:
         """Raise unless the file has these bytes."""
-        if self._identity is None:
+        if not self._exists:
             raise self._missing()
         if offset < 0 or size < 0 or offset + size > self.size:
             self.refuse_pointer()
@@ -137,6 +145,46 @@ class File:
                 f"{self.name} is cut short or damaged: expected {size:,} bytes at offset "
                 f"{offset:,}, but it has {self.size:,} in all; copy it again"
             )
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> memoryview: ...
+
+    def chunks(self, offset: int, size: int) -> Iterator[memoryview]:
+        self.require(offset, size)
+        for start in range(0, size, CHUNK_BYTES):
+            yield self.read(offset + start, min(CHUNK_BYTES, size - start))
+
+    def json(self) -> Any:
+        try:
+            return json.loads(bytes(self.whole()))
+        except (ValueError, RecursionError) as error:
+            raise DataLossError(f"{self.name} is no valid JSON: {error}") from None
+
+    def stream(self) -> io.BufferedReader:
+        return io.BufferedReader(_Stream(self))
+
+    def for_library(self) -> str | io.BufferedReader:
+        """For a library that takes a file object, but is faster with a path."""
+        return self.stream()
+
+    def attachment(self) -> Attachment:
+        return Attachment(self.size, lambda: self.chunks(0, self.size))
+
+    def _missing(self) -> DataLossError:
+        return DataLossError(f"{self.name} is missing; copy the whole model again")
+
+
+class _LocalFile(File):
+    def __init__(self, files: Files, path: Path) -> None:
+        self._path = str(path)
+        self._handle = files.handle
+        try:
+            handle = self._handle(self._path)
+            size, self._identity = handle.size, handle.identity
+        except FileNotFoundError:
+            size, self._identity = None, None
+        super().__init__(files, path, size)
+        self.mapped = files.mapped
 
     def read(self, offset: int, size: int) -> memoryview:
         if not 0 <= offset <= offset + size <= self.size or self._identity is None:
@@ -161,28 +209,27 @@ class File:
             done += count
         return buffer.toreadonly()
 
-    def chunks(self, offset: int, size: int) -> Iterator[memoryview]:
-        self.require(offset, size)
-        for start in range(0, size, CHUNK_BYTES):
-            yield self.read(offset + start, min(CHUNK_BYTES, size - start))
-
-    def json(self) -> Any:
-        try:
-            return json.loads(bytes(self.whole()))
-        except (ValueError, RecursionError) as error:
-            raise DataLossError(f"{self.name} is no valid JSON: {error}") from None
-
-    def stream(self) -> io.BufferedReader:
-        return io.BufferedReader(_Stream(self))
-
-    def attachment(self) -> Attachment:
-        return Attachment(self.size, lambda: self.chunks(0, self.size))
-
-    def _missing(self) -> DataLossError:
-        return DataLossError(f"{self.name} is missing; copy the whole model again")
+    def for_library(self) -> str:
+        return self._path
 
     def _changed(self) -> DataLossError:
         return DataLossError(f"{self.name} changed while it was open; open it again")
+
+
+class _RemoteFile(File):
+    def __init__(self, files: Files, path: RemotePath) -> None:
+        self._path, self._entry, self._ranges = path, path.entry(), files.ranges
+        super().__init__(files, path, self._entry.size if self._entry else None)
+
+    def read(self, offset: int, size: int) -> memoryview:
+        self.require(offset, size)
+        assert self._entry
+        return self._ranges().read(self._path, self._entry, offset, size)
+
+    def chunks(self, offset: int, size: int) -> Iterator[memoryview]:
+        self.require(offset, size)
+        assert self._entry
+        return self._ranges().chunks(self._path, self._entry, offset, size)
 
 
 class _Stream(io.RawIOBase):

@@ -1,12 +1,13 @@
 """Write a file that is made from a model: whole or not at all, and never over the model."""
 
 import os
+import re
 import tempfile
 from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..tensor import AlreadyExistsError, Source
+from ..tensor import AlreadyExistsError, InvalidArgumentError, Source
 from ._source import FileSource
 
 
@@ -19,6 +20,11 @@ def check_not_input(source: Source, path: Path) -> None:
 @contextmanager
 def staging(path: Path) -> Generator[Path]:
     """A stand-in for `path` in a hidden folder beside it, whose contents move out at the end."""
+    if re.fullmatch(r"(s3|gs|az|https?):", path.parts[0] if path.parts else ""):
+        raise InvalidArgumentError(
+            f"expected a local path to write to, found a {path.parts[0]}// URL; write the files "
+            "here, and upload them"
+        )
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".varhouse-", dir=path.parent) as name:

@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ...tensor import DataLossError
 from .._hdf5 import EXPORT_MARK, Hdf5, reading, text
 from .._source import Contents, settle_names
 from ..files import Files
+from ..trees import TreePath
 from ._names import name_weights
 from .identities import TOP_LEVEL, legacy_identities
 
 _BESIDE_CONFIG = ("model.weights.h5", "model_00000.weights.h5")
 
 
-def read(files: Files, paths: Sequence[Path]) -> Contents:
+def read(files: Files, paths: Sequence[TreePath]) -> Contents:
     """Read any HDF5 file, or the shards of one Keras model."""
     shards: list[Hdf5] = []
     for path in paths:
@@ -80,7 +80,7 @@ def _config(file: Hdf5) -> object:
         return None
 
 
-def _read_positional(files: Files, path: Path, shards: Sequence[Hdf5]) -> Contents:
+def _read_positional(files: Files, path: TreePath, shards: Sequence[Hdf5]) -> Contents:
     found, labels = Contents("keras_v3"), dict[str, str]()
     for shard in shards:
         for group, attributes in shard.groups.items():

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -15,6 +14,7 @@ from ...tensor.source import piece_length
 from ...tensor.spec import Shape, format_shape
 from .._stored import Extent, Stored, bad_checksum, byte_swapped
 from ..files import File, Files
+from ..trees import TreePath, suffixed
 from ._slices import Sliced, box_of, box_shape, check_boxes, slice_key
 from .schema import new, parse
 from .table import Table, crc32c, mask, read_varint
@@ -97,8 +97,8 @@ def shard_path(prefix: str, shard: int = 0, shards: int = 1) -> str:
     return f"{prefix}.data-{shard:05}-of-{shards:05}"
 
 
-def read_bundle(files: Files, prefix: Path) -> Bundle:
-    index = files[Path(f"{prefix}.index")]
+def read_bundle(files: Files, prefix: TreePath) -> Bundle:
+    index = files[suffixed(prefix, ".index")]
     entries = Table(index).entries()
     if b"" not in entries:
         raise DataLossError(f"{index.name} is damaged: it has no header")
@@ -132,7 +132,7 @@ def read_bundle(files: Files, prefix: Path) -> Bundle:
                     f"{entry.size:,} bytes cannot hold {dtype}{format_shape(shape)}"
                 )
         if not (file := shards.get(shard := entry.shard_id)):
-            file = shards[shard] = files[Path(shard_path(str(prefix), shard, header.num_shards))]
+            file = shards[shard] = files[suffixed(prefix, shard_path("", shard, header.num_shards))]
         if not dtype.itemsize:
             return Encoded(dtype, shape, file, entry.offset, entry.size, entry.crc32c, order)
         extent = Extent(dtype, shape, file, entry.offset, entry.crc32c)

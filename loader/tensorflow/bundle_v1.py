@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
 from ...tensor import DataLossError, DType, InvalidArgumentError, Source
 from ...tensor.dtypes import Array
 from ...tensor.spec import Shape
 from .._stored import Decoded, Stored
 from ..files import Files
+from ..trees import TreePath
 from ._slices import Box, Sliced, box_of, box_proto, box_shape, check_boxes, slice_key
 from .bundle import Bundle
 from .schema import new, parse, shape_proto
@@ -16,7 +16,7 @@ from .table import Table, build_table
 from .tensor_proto import fill_proto, known_dtype, known_shape, proto_chunks
 
 
-def read_bundle_v1(files: Files, shards: Sequence[Path]) -> Bundle:
+def read_bundle_v1(files: Files, shards: Sequence[TreePath]) -> Bundle:
     bundle = Bundle(files[shards[0]].name, version=1)
     specs: dict[str, tuple[DType, Shape]] = {}
     slices: dict[str, list[tuple[Box, Table, str]]] = {}

@@ -1,10 +1,8 @@
 """SavedModels: a checkpoint, checked against the graph that restores it, and the files beside."""
 
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ...tensor import (
     Attachment,
@@ -23,7 +21,9 @@ from ...tensor.spec import format_shape
 from .._foreign import refuse_foreign
 from .._source import Contents
 from ..files import Files, contents, is_inside
+from ..trees import TreePath
 from ._object_graph import ObjectGraph
+from .beside import files_beside
 from .bundle import OBJECT_GRAPH_KEY, Bundle
 from .checkpoint import (
     Infos,
@@ -36,10 +36,10 @@ from .checkpoint import (
 )
 from .restore_op import RestoreTarget, node_name, restore_targets
 from .schema import Message, parse, partial_shape
+from .startup import assets
 from .tensor_proto import known_dtype
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
-KEPT_FOLDERS = ("assets", "assets.extra", "debug")
 
 _UPDATE_OP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]\w+")
 
@@ -73,7 +73,7 @@ def _attached_graph(source: Source, kind: str) -> Message:
 
 
 def saved_model_contents(
-    files: Files, path: Path, bundle: Bundle, tags: Iterable[str] | None
+    files: Files, path: TreePath, bundle: Bundle, tags: Iterable[str] | None
 ) -> Contents:
     file = files[path]
     refuse_foreign(file)
@@ -118,8 +118,12 @@ def saved_model_contents(
         for name, s in sorted(chosen.signature_def.items())
         if not name.startswith("__saved_model_")
     }
+
+    def declared_assets() -> Iterable[str]:
+        return assets(_choose(whole_graphs(), tags, file.name)).values()
+
     reserved = found.attachments
-    found.attachments = lambda: {**_attachments(files, path), **reserved()}
+    found.attachments = lambda: {**_attachments(files, path, declared_assets), **reserved()}
     return found
 
 
@@ -251,22 +255,13 @@ def _optimizer_state(nodes: Mapping[str, Message]) -> set[str]:
     }
 
 
-def _attachments(files: Files, graph: Path) -> dict[str, Attachment]:
+def _attachments(
+    files: Files, graph: TreePath, declared_assets: Callable[[], Iterable[str]]
+) -> dict[str, Attachment]:
     """The graph, the assets and other protobufs, without the fingerprint, which would go stale."""
-    root, is_alone = graph.parent, graph.name not in GRAPH_FILES  # As an uploaded file is.
-    paths = [] if is_alone else [p for p in root.glob("*.pb*") if p.suffix in (".pb", ".pbtxt")]
-    for name in () if is_alone else KEPT_FOLDERS:
-        for folder, links, names in os.walk(root / name):
-            paths += (Path(folder, n) for n in names)
-            paths += (Path(folder, n) for n in links if Path(folder, n).is_symlink())
-    # Download caches make every file a link into one folder of blobs.
-    allowed = root.resolve(), graph.resolve().parent
-    for path in paths:
-        if not any(map(path.resolve().is_relative_to, allowed)) or not path.is_file():
-            raise InvalidArgumentError(
-                f"{files.shown(str(path))} is no file inside the model; put a copy in its place"
-            )
-    found = {path.relative_to(root).as_posix(): files[path].attachment() for path in sorted(paths)}
+    is_alone = graph.name not in GRAPH_FILES  # As an uploaded file is.
+    beside = dict[str, TreePath]() if is_alone else files_beside(files, graph, declared_assets)
+    found = {name: files[path].attachment() for name, path in beside.items()}
     for name in ("fingerprint.pb", *GRAPH_FILES):
         found.pop(name, None)
     return {GRAPH_FILES[_is_text(files[graph].head(1))]: files[graph].attachment(), **found}

@@ -1,0 +1,136 @@
+"""S3, Google Cloud Storage and Azure Blob Storage, through obstore."""
+
+import html
+import os
+import re
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+from urllib.parse import parse_qsl
+
+from obstore import exceptions
+from obstore.store import from_url
+
+from ...tensor import InvalidArgumentError, NotFoundError, PermissionDeniedError, UnavailableError
+from ...tensor.buffers import Buffer
+from ._remote import Entry, Listing, RemotePath, changed
+
+# The endpoint's own scheme decides about TLS.
+_CLIENT: Any = {"allow_http": True, "timeout": "5m", "connect_timeout": "5s", "read_timeout": "20s"}
+_RETRY: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=10)}  # By default, 3 minutes.
+_BUCKET = re.compile(r"\w[\w.-]*", re.ASCII)
+_NO_KEY = re.compile(r"(^|/)\.\.(/|$)|[\x00-\x1f\x7f\ud800-\udfff]")
+_STATUS = re.compile(r"status code: (\d{3})")
+_SERVERS_WORDS = re.compile(r"<Code>(.*?)</Code>\s*<Message>([^<\n]*)")
+
+
+def bucket_path(scheme: str, rest: str) -> RemotePath:
+    """`rest` is BUCKET/KEY, taken literally as the providers' tools do, and maybe ?OPTIONS."""
+    place, _, query = rest.partition("?")
+    name, _, key = place.partition("/")
+    if not _BUCKET.fullmatch(name) or _NO_KEY.search(key):
+        raise InvalidArgumentError(
+            f"expected {scheme}://BUCKET/PATH, with no `..` or control character, found "
+            f"{place.rpartition('@')[2]!r}"
+        )
+    # A plus is part of many a secret, and never means a space here.
+    options = dict(parse_qsl(query.replace("+", "%2B")))
+    if scheme == "s3":
+        options = _tensorflow_endpoint() | options
+    return RemotePath(_Bucket(f"{scheme}://{name}", options), "") / key
+
+
+def _tensorflow_endpoint() -> dict[str, str]:
+    """The server that TensorFlow's own variables name, which obstore does not know."""
+    endpoint = os.environ.get("S3_ENDPOINT")
+    if not endpoint or os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT"):
+        return {}
+    scheme = "http" if os.environ.get("S3_USE_HTTPS") == "0" else "https"
+    return {"endpoint": endpoint if "://" in endpoint else f"{scheme}://{endpoint}"}
+
+
+class _Bucket:
+    """A `Remote`. Credentials come from `options`, or else from where obstore looks for them."""
+
+    can_list = True
+
+    def __init__(self, url: str, options: Any) -> None:
+        self.url = url
+        try:
+            self._store: Any = from_url(
+                url, config=options or None, client_options=_CLIENT, retry_config=_RETRY
+            )
+        except (exceptions.BaseError, ValueError) as error:
+            raise InvalidArgumentError(f"cannot use {url}: {_reason(error)}") from None
+
+    def entry(self, key: str) -> Entry | None:
+        if _NO_KEY.search(key):
+            return None
+        try:
+            with self._errors(key), suppress(FileNotFoundError):
+                return _entry(self._store.head(key))
+        except PermissionDeniedError:
+            # That is also how S3 says "absent" to one who may list only some prefixes.
+            folder, _, name = key.rpartition("/")
+            with suppress(PermissionDeniedError):
+                return self.listing(folder).get(name)
+        return None
+
+    def listing(self, key: str) -> Listing:
+        if _NO_KEY.search(key):
+            return {}
+        with self._errors(key):
+            found = self._store.list_with_delimiter(key or None)
+        listing: Listing = {_below(key, item["path"]): _entry(item) for item in found["objects"]}
+        listing |= {_below(key, folder): None for folder in found["common_prefixes"]}
+        listing.pop("", None)  # The folder's own marker.
+        return listing
+
+    def files_under(self, key: str) -> dict[str, Entry]:
+        with self._errors(key):
+            found = self._store.list(key or None).collect()
+        return {_below(key, item["path"]): _entry(item) for item in found}
+
+    def fetch(self, key: str, entry: Entry, offset: int, size: int) -> Buffer:
+        options = {"range": (offset, offset + size), "if_match": entry.tag}
+        with self._errors(key), suppress(FileNotFoundError, exceptions.PreconditionError):
+            answer = self._store.get(key, options=options)
+            if answer.meta["size"] == entry.size:
+                return memoryview(answer.bytes())
+        raise changed(self, key)
+
+    @contextmanager
+    def _errors(self, key: str) -> Generator[None]:
+        try:
+            yield
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            # The type of a listing's error does not tell its status.
+            found = _STATUS.search(str(error))
+            status, problem = found and found[1], f"cannot read {self.url}/{key}: {_reason(error)}"
+            if status in ("401", "403"):
+                raise PermissionDeniedError(
+                    f"{problem}; check the credentials, and that they may list and get objects"
+                ) from None
+            if status == "404":
+                raise NotFoundError(f"{problem}; check the bucket's name") from None
+            raise UnavailableError(
+                f"{problem}; check the endpoint, the region and the credentials"
+            ) from None
+
+
+def _entry(item: Any) -> Entry:
+    return Entry(item["size"], item["e_tag"])
+
+
+def _below(folder: str, key: str) -> str:
+    return key.removeprefix(folder).strip("/")
+
+
+def _reason(error: Exception) -> str:
+    """obstore's message, without its debug dump, and without queries, which may be signed."""
+    text = str(error).partition("\n\nDebug source")[0]
+    words = _SERVERS_WORDS.search(text)
+    if words:
+        return html.unescape(f"{words[1]}: {words[2]}").rstrip(".")
+    return re.sub(r"\?\S+", "", text.partition("\n")[0]).rstrip(": ")
