@@ -3,7 +3,8 @@
 // `revision` looks at the past. `variable` shows one, with its values from the index `at`.
 // `view=diff` shows what the revision changed.
 
-const FIELDS = ["model", "version", "revision", "view", "variable", "at"];
+const LINE = ["model", "version", "branch"];
+const FIELDS = [...LINE, "revision", "view", "variable", "at"];
 
 export function here() {
   const given = new URLSearchParams(location.hash.slice(1));
@@ -18,9 +19,10 @@ export const query = (fields) =>
     .join("&")
     .replace(/%(2F|2C|3A)/g, decodeURIComponent);
 
-export const link = (address) =>
-  `#${query(Object.fromEntries(FIELDS.map((field) => [field, address[field]])))}`;
+const pick = (address, fields) => Object.fromEntries(fields.map((name) => [name, address[name]]));
 
-/** Another view of the same model, version and revision. */
-export const beside = ({ model, version, revision }, fields = {}) =>
-  link({ model, version, revision, ...fields });
+export const link = (address) => `#${query(pick(address, FIELDS))}`;
+
+/** Another view of the same line of history, at the same revision unless `fields` has one. */
+export const beside = (address, fields = {}) =>
+  link({ ...pick(address, [...LINE, "revision"]), ...fields });

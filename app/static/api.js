@@ -1,44 +1,82 @@
-// Sends a request, `{path, body}`, to the server that served this page.
+// Sends a request, `{path, body, key, seconds}`, to the server that served this page.
+//
+// A request with an idempotency `key` is a write. `seconds` is how long to wait for its answer.
 
-import { askForToken, token } from "./token.js";
+import { askForToken, keepToken, token } from "./token.js";
 
+const USUAL_SECONDS = 30;
+
+/** The server's refusal or, with status 0, the lack of an answer. `code` is the API's. */
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, message, code = null) {
     super(message);
     this.status = status;
-    this.willPass = [429, 502, 503, 504].includes(status);
+    this.code = code;
+    this.mayPass = status === 0 || status === 429 || (status >= 500 && status !== 501);
+    // A 403 may also be about the page's origin, which no token mends.
+    this.wantsToken = [401, 403].includes(status) && /\btoken\b/.test(message);
   }
 }
 
 export const url = (path) => new URL(path, location.href).href;
 
-/** The answer's JSON. If the token will not do, this asks for another and tries again. */
-export async function send(request, signal) {
-  const sent = token();
-  const headers = sent ? { authorization: `Bearer ${sent}` } : {};
-  const { path, body } = request;
+/**
+ * The answer's JSON. If the token will not do, this asks for another and tries again. One that is
+ * typed, or given as `candidate`, is kept only once the server has accepted it.
+ */
+export async function send(request, signal, candidate = null) {
+  const use = request.key ? "write" : "read";
+  const kept = token(use);
+  try {
+    const answer = await exchange(request, candidate ?? kept, signal);
+    if (candidate !== null) keepToken(use, candidate);
+    return answer;
+  } catch (error) {
+    if (!error.wantsToken) {
+      if (candidate !== null && error.code) keepToken(use, candidate);
+      throw error;
+    }
+    if (token(use) !== kept) return send(request, signal);
+    const typed = await askForToken(error.message);
+    if (typed === null) throw error;
+    return send(request, signal, typed);
+  }
+}
+
+async function exchange({ path, body, key, seconds = USUAL_SECONDS }, bearer, signal) {
+  const deadline = AbortSignal.timeout(seconds * 1000);
   let response, text;
   try {
     response = await fetch(url(path), {
       method: body ? "POST" : "GET",
       body,
-      headers,
+      headers: {
+        ...(bearer && { authorization: `Bearer ${bearer}` }),
+        ...(key && { "idempotency-key": key }),
+      },
       cache: "no-store",
-      signal,
+      signal: signal ? AbortSignal.any([signal, deadline]) : deadline,
     });
     text = await response.text();
   } catch (error) {
-    throw signal?.aborted ? error : new Refusal(503, "The server cannot be reached.");
+    if (signal?.aborted) throw error;
+    const cause = deadline.aborted ? `did not answer in ${seconds} seconds` : "cannot be reached";
+    throw new Refusal(0, `The server ${cause}.`);
   }
-  if (response.ok) return parse(text);
-  const isOurs = response.headers.get("content-type") === "application/json";
-  const message = isOurs ? parse(text).error : `the server answered ${response.status}`;
-  // A 403 may also be about the page's origin, which no token mends.
-  const wantsToken = [401, 403].includes(response.status) && /\btoken\b/.test(message);
-  if (wantsToken && (token() !== sent || (await askForToken(message)))) {
-    return send(request, signal);
+  // Anything else comes from a proxy, such as its page for signing in.
+  if (response.headers.get("content-type") !== "application/json") {
+    throw new Refusal(
+      response.ok ? 502 : response.status,
+      `The server answered ${response.status}, and not in JSON.`,
+    );
   }
-  throw new Refusal(response.status, message);
+  const answer = parse(text);
+  if (response.ok) return answer;
+  throw new Refusal(
+    response.status,
+    answer.error ?? `The server answered ${response.status}.`,
+    answer.code,
+  );
 }
 
 // An integer that a double cannot hold becomes a BigInt. Revivers are slow, so look first.
@@ -50,3 +88,7 @@ function parse(text) {
       : value,
   );
 }
+
+/** Text that is equal for equal answers. */
+export const fingerprint = (content) =>
+  JSON.stringify(content, (_, value) => (typeof value === "bigint" ? String(value) : value));

@@ -1,8 +1,8 @@
 // Builds elements. Strings only ever become text nodes or attribute values, never markup.
 
+import { flatten } from "./fill.js";
+
 const SVG_TAGS = new Set(["svg", "g", "rect", "line"]);
-const present = (value) => value !== null && value !== undefined && value !== false;
-const nodes = (children) => children.flat(Infinity).filter(present);
 
 /** `h("a.quiet", {href, onclick}, "text", [more])`. What is null or false is left out. */
 export function h(selector, attributes, ...children) {
@@ -14,31 +14,15 @@ export function h(selector, attributes, ...children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (name === "style") setStyle(element, value);
-    else if (present(value)) element.setAttribute(name, value);
+    else if (![null, undefined, false].includes(value)) element.setAttribute(name, value);
   }
-  element.append(...nodes(children));
+  element.append(...flatten(children));
   return element;
 }
 
 // One by one, because the content security policy bars the `style` attribute.
 function setStyle(element, properties) {
   for (const [name, value] of Object.entries(properties)) element.style.setProperty(name, value);
-}
-
-const identity = (element) =>
-  element.getAttribute("href") ?? element.getAttribute("aria-label") ?? element.textContent;
-
-/** Replaces the children. The focus, and what was being typed, survive a live update. */
-export function fill(parent, ...children) {
-  const focused = parent.contains(document.activeElement) && document.activeElement;
-  parent.replaceChildren(...nodes(children));
-  if (!focused) return;
-  const alike = [...parent.querySelectorAll(focused.localName)];
-  const successor = alike.find((element) => identity(element) === identity(focused));
-  successor?.focus({ preventScroll: true });
-  if (successor?.localName === "input" && focused.value !== focused.defaultValue) {
-    successor.value = focused.value;
-  }
 }
 
 export const card = (title, tools, ...children) =>
@@ -50,29 +34,40 @@ export const problem = (error) => h("p.problem", { role: "alert" }, error.messag
 
 export const tag = (text, tone = "plain") => h(`span.tag.${tone}`, {}, text);
 
-/** A heading that ends in `#` marks a column of numbers. */
+/** A heading that ends in `#` marks a column of numbers. A row of one cell adds to the one above. */
 export function table(headings, rows) {
   const kind = (column) => (headings[column].endsWith("#") ? ".number" : "");
   const head = headings.map((text, i) => h(`th${kind(i)}`, {}, text.replace("#", "")));
   const body = rows.map((cells) =>
-    h(
-      "tr",
-      {},
-      cells.map((c, i) => h(`td${kind(i)}`, {}, c)),
-    ),
+    cells.length === 1
+      ? h("tr.addition", {}, h("td", { colspan: headings.length }, cells))
+      : h(
+          "tr",
+          {},
+          cells.map((cell, i) => h(`td${kind(i)}`, {}, cell)),
+        ),
   );
   return h("div.wide", {}, h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body)));
 }
 
-/** Figures side by side, from `[name, value, isAlarming]`. */
+/** Figures side by side, from `[name, value]`. */
 export const figures = (items) =>
   h(
     "dl.figures",
     {},
-    items.map(([name, value, alarming]) =>
-      h("div", {}, h("dt", {}, name), h(alarming ? "dd.odd" : "dd", {}, value)),
-    ),
+    items.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))),
   );
+
+/** Calls `action` when the key is pressed alone, and not to type it, until `life` ends. */
+export function onKey(key, action, life) {
+  function listen(event) {
+    if (event.key.toLowerCase() !== key || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (event.target.closest("input, dialog")) return;
+    event.preventDefault();
+    action();
+  }
+  addEventListener("keydown", listen, { signal: life });
+}
 
 /** Buttons of which one is pressed. `choose` is called with `chosen` at once. */
 export function choice(options, chosen, choose) {
@@ -99,4 +94,8 @@ export function ask(title, action, ...children) {
       resolve(dialog.returnValue === "yes");
     }),
   );
+}
+
+export function dismissDialogs() {
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
 }

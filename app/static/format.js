@@ -1,4 +1,4 @@
-// Numbers, sizes, times and names, as people read them.
+// Counts, sizes, times and names, as people read them. For a tensor's values, see numbers.js.
 
 const COUNT = new Intl.NumberFormat("en");
 const TIME = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
@@ -12,16 +12,6 @@ export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export function bytes(n) {
   const power = Math.min(Math.floor(Math.log10(Math.max(n, 1) * 1.0005) / 3), UNITS.length - 1);
   return `${Number((n / 1000 ** power).toPrecision(3))} ${UNITS[power]}`;
-}
-
-/** Integers in full and others to five digits, with an exponent where that is shorter. */
-export function number(value) {
-  if (value === null) return "–";
-  if (Object.is(value, -0)) return "-0";
-  if (typeof value !== "number" || Number.isSafeInteger(value)) return String(value);
-  const size = Math.abs(value);
-  if (size >= 1e-4 && size < 1e5) return String(Number(value.toPrecision(5)));
-  return value.toExponential(3).replace(/\.?0+e/, "e");
 }
 
 export function time(text) {
@@ -46,3 +36,18 @@ export function size({ dtype, shape }) {
 
 export const extent = (variable) =>
   variable.dtype === "string" ? plural(product(variable.shape), "string") : bytes(size(variable));
+
+export const indexText = (index) => `[${index.join(", ")}]`;
+
+/** The index of the element at a row-major position. */
+export function indexOf(position, shape) {
+  const index = [];
+  for (const size of shape.toReversed()) {
+    index.unshift(position % size);
+    position = Math.floor(position / size);
+  }
+  return index;
+}
+
+export const positionOf = (index, shape) =>
+  index.reduce((position, at, axis) => position * shape[axis] + at, 0);

@@ -1,7 +1,8 @@
 // A histogram as bars. Pointing at one, or the arrow keys, puts its range and count in `readout`.
 
 import { h } from "./dom.js";
-import { count, number } from "./format.js";
+import { count } from "./format.js";
+import { figuresText } from "./numbers.js";
 
 export function histogram({ histogram: { lower, width, counts }, max }, readout) {
   const most = Math.max(...counts);
@@ -25,7 +26,7 @@ export function histogram({ histogram: { lower, width, counts }, max }, readout)
     if (index === null) return;
     cursor = Math.min(Math.max(index, 0), counts.length - 1);
     bars[cursor].classList.add("cursor");
-    const range = `${number(edge(cursor))} to ${number(edge(cursor + 1))}`;
+    const range = figuresText([edge(cursor), edge(cursor + 1)]).join(" to ");
     readout.textContent = `${count(counts[cursor])} from ${range}`;
   }
 
@@ -40,8 +41,7 @@ export function histogram({ histogram: { lower, width, counts }, max }, readout)
     onpointerleave: () => point(null),
     onkeydown: ({ key }) => point(cursor + (key === "ArrowRight") - (key === "ArrowLeft")),
   };
-  const ticks = [0, 0.25, 0.5, 0.75, 1].map((at) =>
-    h("span", {}, number(edge(at * counts.length))),
-  );
+  const edges = [0, 0.25, 0.5, 0.75, 1].map((at) => edge(at * counts.length));
+  const ticks = figuresText(edges).map((text) => h("span", {}, text));
   return h("div.histogram", {}, h("svg", attributes, bars), h("div.axis", {}, ticks));
 }

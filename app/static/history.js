@@ -1,73 +1,129 @@
-// A version's revisions, newest first.
+// A line's revisions, newest first.
 
-import { link } from "./address.js";
-import { send } from "./api.js";
-import { fill, h, problem, tag } from "./dom.js";
+import { beside } from "./address.js";
+import { fingerprint, send } from "./api.js";
+import { h, problem, tag } from "./dom.js";
+import { fill } from "./fill.js";
 import { plural, time, visible } from "./format.js";
 import * as requests from "./requests.js";
 
 const STEP = 50;
 const MOST = 10_000; // What the server lists at once.
 
+const lineOf = ({ store, target }) => store + beside(target, { revision: null });
+
+/**
+ * While the list is pointed at or has the keyboard's focus, no entry comes, goes or moves: new
+ * revisions wait behind a button, and those that expire are struck out.
+ */
 export class History {
-  #list = h("ol.revisions", {});
   #context = null;
-  #loaded = null;
-  #revisions = [];
   #limit = STEP;
+  /** The revisions as last fetched, and the entries on show by their number. */
+  #latest = [];
+  #entries = new Map();
+  #waiting = h("button.quiet", { hidden: true, onclick: () => this.#catchUp() });
+  #older = h("li.more", {}, h("button", { onclick: () => this.#showOlder() }, "Show older"));
+  #list = h("ol.revisions", {
+    onpointerleave: () => this.#letGo(),
+    onfocusout: () => this.#letGo(),
+  });
 
   constructor(parent) {
-    parent.append(h("div.bar", {}, h("h2", {}, "History")), this.#list);
+    parent.append(h("div.bar", {}, h("h2", {}, "History"), this.#waiting), this.#list);
   }
 
-  async load(target, newest, signal) {
-    const { model, version } = this.#context?.target ?? {};
-    if (model !== target.model || version !== target.version) this.#limit = STEP;
-    const request = requests.revisions(target, this.#limit);
-    const key = `${request.path} ${newest}`;
-    if (key === this.#loaded) return;
-    this.#revisions = (await send(request, signal)).revisions;
-    this.#loaded = key;
+  /** Asked in every round, since revisions expire when nothing is committed, too. */
+  async fetch(context, signal) {
+    const limit = this.#isOf(context) ? this.#limit : STEP;
+    return (await send(requests.revisions(context.target, limit), signal)).revisions;
   }
 
-  show(context) {
-    this.#context = context;
-    const more = h("button", { onclick: () => this.#showOlder() }, "Show older");
-    const hasMore = this.#revisions.length >= this.#limit && this.#limit < MOST;
-    const items = this.#revisions.map((revision) => this.#item(revision));
-    fill(this.#list, items, hasMore && h("li.more", {}, more));
+  show(context, revisions) {
+    if (!this.#isOf(context)) [this.#limit, this.#entries] = [STEP, new Map()];
+    [this.#context, this.#latest] = [context, revisions];
+    if (this.#entries.size && this.#isInUse()) this.#mark();
+    else this.#catchUp();
   }
 
+  #isOf = (context) => this.#context && lineOf(this.#context) === lineOf(context);
+
+  // On a touch screen, `:hover` would stay after a tap.
+  #isInUse = () =>
+    this.#list.matches(":has(:focus-visible)") ||
+    (this.#list.matches(":hover") &&
+      !matchMedia("(any-pointer: coarse) and (hover: none)").matches);
+
+  /** A moment later, when it is known where the pointer or the focus went. */
+  #letGo() {
+    setTimeout(() => this.#context && !this.#isInUse() && this.#catchUp());
+  }
+
+  #catchUp() {
+    this.#arrange(this.#latest);
+  }
+
+  #arrange(revisions) {
+    const { labels } = this.#context.model;
+    const entry = (revision) => {
+      const pins = Object.keys(labels).filter((l) => labels[l].revision === revision.revision);
+      const state = fingerprint([revision, pins]);
+      const known = this.#entries.get(revision.revision);
+      return known?.state === state ? known : { revision, state, item: this.#item(revision, pins) };
+    };
+    this.#entries = new Map(revisions.map((revision) => [revision.revision, entry(revision)]));
+    const hasMore = this.#latest.length >= this.#limit && this.#limit < MOST;
+    const items = [...this.#entries.values()].map(({ item }) => item);
+    fill(this.#list, items, hasMore && this.#older);
+    this.#mark();
+  }
+
+  /** Says what is current, has expired and is waiting, and moves nothing. */
+  #mark() {
+    const { listing, gone } = this.#context;
+    const kept = new Set(this.#latest.map(({ revision }) => revision));
+    const knownFrom = this.#latest.length < this.#limit ? 0 : this.#latest.at(-1).revision;
+    for (const [number, { item }] of this.#entries) {
+      item.classList.toggle("expired", number >= knownFrom && !kept.has(number));
+      item.firstChild.ariaCurrent = number === listing.revision && !gone ? "true" : null;
+    }
+    const [top] = this.#entries.keys();
+    const waiting = this.#latest.filter(({ revision }) => revision > top).length;
+    this.#waiting.hidden = !waiting;
+    this.#waiting.textContent = `Show ${waiting}${waiting >= this.#limit ? "+" : ""} newer`;
+  }
+
+  /** Adds them below what is shown, which stays where it is. */
   async #showOlder() {
-    this.#limit = Math.min(this.#limit * 2, MOST);
+    const context = this.#context;
+    const shown = [...this.#entries.values()].map(({ revision }) => revision);
+    const request = requests.revisions(context.target, this.#limit, shown.at(-1).revision);
     try {
-      await this.load(this.#context.target, this.#context.newest);
-      this.show(this.#context);
+      const { revisions } = await send(request);
+      if (!this.#isOf(context)) return;
+      this.#limit = Math.min(this.#limit * 2, MOST);
+      this.#latest = await this.fetch(context);
+      if (this.#isOf(context)) this.#arrange([...shown, ...revisions]);
     } catch (error) {
       this.#list.append(h("li", {}, problem(error)));
     }
   }
 
-  #item({ revision, time: when, message, changed, names }) {
-    const { target, model, listing } = this.#context;
-    const labels = Object.keys(model.labels).filter((l) => model.labels[l].revision === revision);
+  #item({ revision, time: when, message, changed, names, author }, pins) {
     const what =
       changed && changed < 3 ? names.map(visible).join(", ") : plural(changed, "variable");
-    const attributes = {
-      href: link({ ...target, revision, view: "diff" }),
-      "aria-current": revision === listing.revision && "true",
-    };
     const parts = [
       h("b", {}, revision),
       h(
         "span.message",
         { title: visible(message) },
-        labels.map((label) => tag(label, "accent")),
+        pins.map((label) => tag(label, "accent")),
         visible(message) || h("span.faint", {}, "no message"),
       ),
-      h("span.what.faint", {}, what),
+      h("span.what.faint", {}, author && `${visible(author)} · `, what),
       h("time.faint", { datetime: when }, time(when)),
     ];
-    return h("li", {}, h("a", attributes, parts));
+    const href = beside(this.#context.target, { revision, view: "diff" });
+    return h("li", {}, h("a", { href }, parts));
   }
 }

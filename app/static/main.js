@@ -1,25 +1,32 @@
 // Keeps the page equal to its address and to the server's newest state.
 
 import { beside, here, link } from "./address.js";
-import { Refusal, send } from "./api.js";
+import { Refusal, fingerprint, send } from "./api.js";
+import { Banner, hasExpired } from "./banner.js";
+import { lookUp } from "./context.js";
 import { diffView } from "./diff.js";
-import { fill, h, problem } from "./dom.js";
+import { dismissDialogs, h, problem } from "./dom.js";
+import { fill } from "./fill.js";
 import { visible } from "./format.js";
 import { History } from "./history.js";
-import { modelView, modelsView, servedVersion } from "./models.js";
+import { modelView, modelsView } from "./models.js";
 import * as requests from "./requests.js";
-import { pastBanner } from "./revert.js";
+import { Status } from "./status.js";
 import { themeButton } from "./theme.js";
-import { askForToken } from "./token.js";
+import { askForToken, keepToken } from "./token.js";
 import { Tree } from "./tree.js";
 import { variableView } from "./variable.js";
 
 const PAUSE = 1000;
 const $ = (id) => document.getElementById(id);
 
+const status = new Status($("status"));
+const banner = new Banner($("banner"));
 const tree = new Tree($("variables"));
 const history = new History($("history"));
-let round, timer, drawn, listed, mounted, shownAddress;
+let round, timer;
+/** The context on show, as text; the address that it was for; and the view in the middle. */
+let drawn, shownAddress, mounted;
 
 /** Polls: a long poll would hold one of the browser's six connections for each open tab. */
 async function refresh() {
@@ -27,67 +34,59 @@ async function refresh() {
   clearTimeout(timer);
   const { signal } = (round = new AbortController());
   const start = performance.now();
+  status.expect();
   try {
-    await draw(signal);
+    const context = await lookUp(here(), signal);
+    const revisions = context.target && (await history.fetch(context, signal));
+    signal.throwIfAborted();
+    draw(context, revisions);
     shownAddress = location.hash;
-    setStatus("Live");
+    if (context.gone) status.show(hasExpired(context) ? "Expired" : "Unavailable");
+    else status.show("Live");
   } catch (error) {
     if (signal.aborted) return;
-    setStatus(error.willPass ? "Reconnecting" : "Paused");
-    if (!error.willPass || shownAddress !== location.hash) showProblem(error);
-    if (!(error instanceof Refusal)) throw error;
-    if (!error.willPass) return;
+    status.failed(error);
+    if (!error.mayPass || shownAddress !== location.hash) showProblem(error);
+    if (!(error instanceof Refusal)) reportError(error);
+    if (error.wantsToken) return; // Its prompt was dismissed, and must not come straight back.
   }
-  if (signal.aborted || document.hidden) return;
+  if (document.hidden) return;
   // A large model that changes all the time must not keep the server listing it.
-  timer = setTimeout(
-    refresh,
-    Math.min(Math.max(3 * (performance.now() - start), PAUSE), 5 * PAUSE),
-  );
+  const pause = Math.min(Math.max(3 * (performance.now() - start), PAUSE), 5 * PAUSE);
+  timer = setTimeout(refresh, pause);
 }
 
-async function draw(signal) {
-  const address = here();
-  const { models } = await send(requests.models(), signal);
-  const model = models.find(({ name }) => name === address.model);
-  const state = JSON.stringify([address, model ?? models], (_, value) =>
-    typeof value === "bigint" ? String(value) : value,
-  );
+function draw(context, revisions) {
+  const { address, models, model, target, listing, store, gone } = context;
+  if (target) history.show(context, revisions);
+  const state = fingerprint({
+    ...context,
+    listing: [listing?.store, listing?.revision],
+    gone: gone?.message,
+  });
   if (state === drawn) return;
-  drawn = null;
   showCrumbs(address);
-  const version = model && servedVersion(model, address.version);
-  if (!address.model) {
-    showAlone("models", () => modelsView(models));
-  } else if (!model || (address.version && !version)) {
-    const what = model ? `version ${address.version} of ` : "model named ";
-    showProblem(new Error(visible(`There is no ${what}${address.model}.`)));
-  } else if (!version?.revision) {
-    showAlone("waiting", () => modelView({ address, model }));
-  } else {
-    await drawVersion(address, model, version, signal);
+  if (!model) showAlone("models", () => modelsView(models));
+  else if (!target) showAlone("waiting", () => modelView(context));
+  else {
+    const isOtherStore = mounted?.store && mounted.store !== store;
+    if (isOtherStore) dismissDialogs(); // They ask about revisions of the other one.
+    $("variables").hidden = $("history").hidden = false;
+    tree.show(gone ? { ...context, address: { ...address, revision: null } } : context);
+    banner.show(context);
+    const origin = target.revision ? listing.store : store;
+    if (!gone) mount(origin + link({ ...address, ...target, at: null }), viewOf(address), context);
+    // What is being read stays when its revision expires.
+    else if (isOtherStore || shownAddress !== location.hash) {
+      mount("gone", () => ({ element: problemView(gone) }), context);
+    }
   }
   drawn = state;
 }
 
-async function drawVersion(address, model, { version, revision: newest }, signal) {
-  const target = { model: model.name, version, revision: null };
-  const key = `${model.name} ${version} ${address.revision ?? newest}`;
-  const [listing] = await Promise.all([
-    listed?.key === key
-      ? listed.listing
-      : send(requests.variables({ ...target, revision: address.revision }), signal),
-    history.load(target, newest, signal),
-  ]);
-  listed = { key, listing };
-  if (address.revision || address.view === "diff") target.revision = listing.revision;
-  const context = { address, model, target, listing, newest: Math.max(newest, listing.revision) };
-  $("variables").hidden = $("history").hidden = false;
-  tree.show(context);
-  history.show(context);
-  fill($("banner"), pastBanner(context));
-  const view = address.variable ? variableView : address.view === "diff" ? diffView : modelView;
-  mount(link({ ...address, ...target, at: null }), view, context);
+function viewOf({ variable, view }) {
+  if (variable) return variableView;
+  return view === "diff" ? diffView : modelView;
 }
 
 /** A view is `{element, update}`. One with no `update` is made anew whenever anything changes. */
@@ -96,45 +95,56 @@ function mount(key, view, context) {
   if (isSame && mounted.update) return mounted.update(context);
   mounted?.life.abort();
   const life = new AbortController();
-  mounted = { key, life, ...view(context, life.signal) };
+  mounted = { key, life, store: context?.store, ...view(context, life.signal) };
   fill($("view"), mounted.element);
   if (!isSame) $("view").parentElement.scrollTop = 0;
 }
 
 function showAlone(key, view) {
   $("variables").hidden = $("history").hidden = true;
-  fill($("banner"));
+  banner.hide();
   mount(key, view);
 }
 
 function showProblem(error) {
-  const { model, version, revision } = here();
-  const [text, href] = revision
-    ? ["the newest revision", link({ model, version })]
+  const state = fingerprint([location.hash, error.message]);
+  if (state === drawn) return;
+  drawn = state;
+  shownAddress = null;
+  showCrumbs(here());
+  showAlone("problem", () => ({ element: problemView(error) }));
+}
+
+function problemView(error) {
+  const [text, href] = here().revision
+    ? ["the newest revision", beside(here(), { revision: null })]
     : ["all models", "#"];
-  drawn = null;
-  showAlone("problem", () => ({ element: [problem(error), h("a", { href }, `Go to ${text}`)] }));
+  return [problem(error), h("a", { href }, `Go to ${text}`)];
 }
 
 function showCrumbs(address) {
   const { model, variable, view } = address;
   const last = variable ? visible(variable) : view === "diff" && "changes";
   document.title = [last, model, "varhouse"].filter(Boolean).join(" · ");
-  const crumbs = [model && h("a", { href: beside(address) }, model), last && h("span", {}, last)];
-  fill($("crumbs"), crumbs);
+  fill(
+    $("crumbs"),
+    model && h("a", { href: beside(address) }, visible(model)),
+    last && h("span", {}, last),
+  );
 }
 
-function setStatus(text) {
-  if ($("status").textContent !== text) $("status").textContent = $("status").dataset.state = text;
+async function changeToken() {
+  const typed = await askForToken();
+  if (typed === null) return;
+  if (typed === "") keepToken("read", "");
+  else await send(requests.models(), null, typed).catch((error) => status.failed(error));
+  mounted?.life.abort();
+  drawn = mounted = shownAddress = null;
+  refresh();
 }
 
 themeButton($("theme"));
-$("token").addEventListener("click", async () => {
-  if (!(await askForToken())) return;
-  mounted?.life.abort();
-  drawn = mounted = null;
-  refresh();
-});
+$("token").addEventListener("click", changeToken);
 addEventListener("hashchange", refresh);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 refresh();

@@ -2,15 +2,12 @@
 
 import { link } from "./address.js";
 import { calls } from "./calls.js";
+import { servedVersion } from "./context.js";
 import { card, figures, h, note, table, tag } from "./dom.js";
 import { bytes, count, product, size, spec, visible } from "./format.js";
 import * as requests from "./requests.js";
 
 const TONES = { AVAILABLE: "good", LOADING: "accent", END: "plain" };
-
-/** The version with this number or, with none, the one that answers by default. */
-export const servedVersion = ({ versions }, number) =>
-  versions.findLast((v) => (number ? String(v.version) === number : v.state === "AVAILABLE"));
 
 const stateTag = ({ state, error }) =>
   error ? tag("failed", "bad") : tag(state.toLowerCase(), TONES[state]);

@@ -49,14 +49,29 @@ export function unfold(nodes, isOpen, parent = null, rows = []) {
   return rows;
 }
 
-/** Rows of the variables that have that key, or every word in their name, dtype or role. */
+/**
+ * Rows of the variables that have that key, or every word in their name, dtype or role. The
+ * closest come first.
+ */
 export function search(nodes, text) {
-  const words = text.toLowerCase().split(/\s+/);
-  return unfold(nodes, () => true).flatMap(({ node: { variable } }) => {
+  const lower = text.toLowerCase();
+  const words = lower.split(/\s+/);
+  const matches = unfold(nodes, () => true).flatMap(({ node: { variable } }) => {
     if (!variable) return [];
     const { name, keys, dtype, role } = variable;
     const about = `${name} ${dtype} ${role}`.toLowerCase();
-    const found = keys.includes(text) || words.every((word) => about.includes(word));
-    return found ? [{ node: leaf(variable), parent: null, depth: 0 }] : [];
+    if (!keys.includes(text) && !words.every((word) => about.includes(word))) return [];
+    const path = `/${name.toLowerCase()}`;
+    const closeness = [
+      name === text,
+      keys.includes(text),
+      path === `/${lower}`,
+      path.endsWith(`/${lower}`),
+      path.startsWith(`/${lower}`),
+      role === "weight",
+      true,
+    ];
+    return [{ node: leaf(variable), parent: null, depth: 0, rank: closeness.indexOf(true) }];
   });
+  return matches.sort((a, b) => a.rank - b.rank);
 }

@@ -1,10 +1,11 @@
 // Every request that the page makes, with the Python that fetches the same thing.
 //
-// `target` is `{model, version, revision}`, where a null revision means the newest.
+// `target` is `{model, version, branch, revision}`, where a null revision means the newest.
 
 import { query } from "./address.js";
 
 const UNPRINTABLE = /[\p{C}\p{Zl}\p{Zp}]/gu;
+const REDUCING_SECONDS = 600; // These may read all of a large variable.
 const hex = (code, digits) => code.toString(16).padStart(digits, "0");
 
 /** A string literal of Python. */
@@ -15,39 +16,60 @@ export const literal = (text) =>
 const json = (content) =>
   JSON.stringify(content).replace(/[^ -~]/g, (c) => `\\u${hex(c.charCodeAt(0), 4)}`);
 
-function path({ model, version, revision }, rest, fields) {
+function path({ model, version, branch, revision }, rest, fields) {
+  const line = branch
+    ? `/labels/${encodeURIComponent(branch)}`
+    : version
+      ? `/versions/${version}`
+      : "";
   const parameters = query({ revision, ...fields });
-  return `v1/models/${model}/versions/${version}${rest}${parameters && "?"}${parameters}`;
+  return `v1/models/${model}${line}${rest}${parameters && "?"}${parameters}`;
 }
 
 /** The name as a path, or null. Proxies decode escapes, and tidy away `.`, `..` and `//`. */
 const spelling = (name) => (/^\w[\w.:-]*(\/\.?\w[\w.:-]*)*$/.test(name) ? name : null);
 
-const summary = (target, route, name) =>
-  path(target, `/${route}/${spelling(name) ?? ""}`, spelling(name) ? {} : { name });
+const summary = (target, route, name, fields) => ({
+  path: path(target, `/${route}/${spelling(name) ?? ""}`, {
+    name: spelling(name) ? null : name,
+    ...fields,
+  }),
+  seconds: REDUCING_SECONDS,
+});
 
 const snapshot = (revision) => `model.snapshot(${revision ?? ""})`;
 
 export const models = () => ({ path: "v1/models", python: "models = client.models()" });
+
+/** The least that tells a target's store, version and revision. */
+export const head = (target) => ({ path: path(target, "/variables", { limit: 1 }) });
 
 export const variables = (target) => ({
   path: path(target, "/variables"),
   python: `snapshot = ${snapshot(target.revision)}  # .variables, .signatures`,
 });
 
-export const revisions = (target, limit) => ({
-  path: path(target, "/revisions", { revision: null, limit }),
+export const revisions = (target, limit, before) => ({
+  path: path(target, "/revisions", { revision: null, limit, before }),
   python: `history = model.revisions(${limit ? `limit=${limit}` : ""})`,
 });
 
 export const statistics = (target, name) => ({
-  path: summary(target, "statistics", name),
+  ...summary(target, "statistics", name),
   python: `summary = tensor.statistics(${snapshot(target.revision)}, ${literal(name)})`,
 });
 
 export const heatMap = (target, name) => ({
-  path: summary(target, "heatmap", name),
+  ...summary(target, "heatmap", name),
   python: `grid = tensor.heat_map(${snapshot(target.revision)}, ${literal(name)})`,
+});
+
+export const nonFinite = (target, name, start, columns) =>
+  summary(target, "non-finite", name, { start, columns });
+
+export const slices = (target, name, parts) => ({
+  path: path(target, ":read"),
+  body: json({ variables: parts.map((slice) => ({ name, slice })) }),
 });
 
 export function values(target, name, slice) {
@@ -55,14 +77,15 @@ export function values(target, name, slice) {
   const python = `values = model.read(${[literal(name), ...options.filter(Boolean)].join(", ")})`;
   return spelling(name)
     ? { path: path(target, `/variables/${spelling(name)}`, { slice }), python }
-    : { path: path(target, ":read"), body: json({ variables: [{ name, slice }] }), python };
+    : { ...slices(target, name, [slice]), python };
 }
 
 export const diff = (target, previous, after) => ({
   path: path(target, "/diff", { after }),
+  seconds: REDUCING_SECONDS,
   python: previous
     ? `changes = tensor.diff(${snapshot(previous)}, ${snapshot(target.revision)})`
-    : `added = ${snapshot(target.revision)}.variables`,
+    : `variables = ${snapshot(target.revision)}.variables`,
 });
 
 export const revert = (target, expected) => ({

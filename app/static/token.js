@@ -1,13 +1,23 @@
-// The bearer token. It lasts as long as the tab, and is never part of an address.
+// Bearer tokens. They last as long as the tab, and are never part of an address.
+//
+// One given for a write is used only for writes, since it may not reach all that is being read.
 
 import { ask, h, note } from "./dom.js";
 
-const KEY = "varhouse-token";
+const KEYS = { read: "varhouse-token", write: "varhouse-write-token" };
 let asking = null;
 
-export const token = () => sessionStorage.getItem(KEY);
+export const token = (use = "read") =>
+  sessionStorage.getItem(KEYS[use]) || sessionStorage.getItem(KEYS.read);
 
-/** Whether the token was set. Requests that are refused together share one prompt. */
+export function keepToken(use, text) {
+  if (use === "read") sessionStorage.removeItem(KEYS.write);
+  sessionStorage.setItem(KEYS[use], text);
+}
+
+export const isAskingForToken = () => asking !== null;
+
+/** What was typed, or null. Requests that are refused together share one prompt. */
 export const askForToken = (reason) => (asking ??= prompt(reason).finally(() => (asking = null)));
 
 async function prompt(reason) {
@@ -24,6 +34,5 @@ async function prompt(reason) {
     h("label", {}, "Token", field),
     note("It is kept until this tab closes. Leave it empty to use none."),
   );
-  if (submitted) sessionStorage.setItem(KEY, field.value.trim());
-  return submitted;
+  return submitted ? field.value.trim() : null;
 }

@@ -1,13 +1,23 @@
 // The searchable tree of variables. Only the rows in sight exist as elements.
 
 import { beside } from "./address.js";
-import { fill, h } from "./dom.js";
+import { h, onKey } from "./dom.js";
+import { fill } from "./fill.js";
 import { bytes, count, extent, plural, spec, visible } from "./format.js";
 import { outline, search, unfold } from "./outline.js";
 
-const ROW = 44;
+// A row is as tall as its name needs, which is known without laying it out: its font is monospaced.
+const [ROW, LINE, CHARACTER] = [44, 17, 7.9];
+const BESIDE_NAME = 84; // The size, and the margins.
+const MOST_LINES = 8;
 const SPARE_ROWS = 6;
 const OPEN_UP_TO = 40; // A model with no more variables starts unfolded.
+
+const indent = ({ depth }) => 24 + 12 * Math.min(depth, 8);
+
+/** Names differ at their ends more often than in the middle. */
+const fitted = (text, most) =>
+  text.length <= most ? text : `${text.slice(0, most / 2 - 1)}…${text.slice(-most / 2)}`;
 
 export class Tree {
   #context = null;
@@ -42,10 +52,8 @@ export class Tree {
   constructor(parent) {
     const title = h("div.bar", {}, h("h2", {}, "Variables"), this.#count);
     parent.append(title, h("div.search", {}, this.#field, h("kbd", {}, "/")), this.#list);
-    new ResizeObserver(() => this.#paint()).observe(this.#list);
-    addEventListener("keydown", (event) => {
-      if (event.key !== "/" || parent.hidden || event.target.closest("input, dialog")) return;
-      event.preventDefault();
+    new ResizeObserver(() => this.#context && this.#arrange()).observe(this.#list);
+    onKey("/", () => {
       this.#field.focus();
       this.#field.select();
     });
@@ -79,24 +87,39 @@ export class Tree {
     const [text, total] = [this.#field.value.trim(), this.#context.listing.variables.length];
     this.#rows = text ? search(this.#nodes, text) : unfold(this.#nodes, this.#isOpen);
     this.#count.textContent = (text ? `${count(this.#rows.length)} of ` : "") + count(total);
-    this.#sheet.style.height = `${this.#rows.length * ROW}px`;
+    this.#sheet.style.height = `${this.#measure()}px`;
     this.#cursor = Math.max(Math.min(this.#cursor, this.#rows.length - 1), 0);
     this.#elements.clear();
     if (cursor === null) this.#paint();
     else this.#moveTo(cursor);
   }
 
+  /** Gives each row its `top`, its `height` and the `columns` of its name. Returns their height. */
+  #measure() {
+    const width = this.#list.clientWidth - BESIDE_NAME;
+    let top = 0;
+    for (const row of this.#rows) {
+      row.columns = Math.max(Math.floor((width - indent(row)) / CHARACTER), 8);
+      const lines = Math.min(Math.ceil(visible(row.node.label).length / row.columns), MOST_LINES);
+      [row.top, row.height] = [top, ROW + LINE * Math.max(lines - 1, 0)];
+      top += row.height;
+    }
+    return top;
+  }
+
   #moveTo(index) {
     this.#cursor = Math.max(Math.min(index, this.#rows.length - 1), 0);
-    const [list, top] = [this.#list, this.#cursor * ROW];
-    list.scrollTop = Math.min(Math.max(list.scrollTop, top + ROW - list.clientHeight), top);
+    const list = this.#list;
+    const { top = 0, height = 0 } = this.#rows[this.#cursor] ?? {};
+    list.scrollTop = Math.min(Math.max(list.scrollTop, top + height - list.clientHeight), top);
     this.#paint();
   }
 
   #paint() {
     const { scrollTop, clientHeight } = this.#list;
-    const first = Math.max(Math.floor(scrollTop / ROW) - SPARE_ROWS, 0);
-    const rows = this.#rows.slice(first, (scrollTop + clientHeight) / ROW + SPARE_ROWS);
+    const rowAt = (y) => this.#rows.findLastIndex(({ top }) => top <= y);
+    const first = Math.max(rowAt(scrollTop) - SPARE_ROWS, 0);
+    const rows = this.#rows.slice(first, rowAt(scrollTop + clientHeight) + SPARE_ROWS);
     const element = (row, index) => this.#elements.get(index) ?? this.#element(row, index);
     this.#elements = new Map(rows.map((row, i) => [first + i, element(row, first + i)]));
     for (const [i, shown] of this.#elements) shown.classList.toggle("cursor", i === this.#cursor);
@@ -104,7 +127,8 @@ export class Tree {
     this.#list.setAttribute("aria-activedescendant", `row-${this.#cursor}`);
   }
 
-  #element({ node, depth }, index) {
+  #element(row, index) {
+    const { node, depth, top, height, columns } = row;
     const { variable } = node;
     const attributes = {
       id: `row-${index}`,
@@ -113,13 +137,18 @@ export class Tree {
       "aria-level": depth + 1,
       "aria-expanded": variable ? null : String(this.#isOpen(node)),
       "aria-selected": String(variable?.name === this.#context.address.variable),
-      style: { top: `${index * ROW}px`, "--indent": `${24 + 12 * Math.min(depth, 8)}px` },
+      style: {
+        top: `${top}px`,
+        height: `${height}px`,
+        "--indent": `${indent(row)}px`,
+        "--columns": columns,
+      },
       onclick: () => this.#activate(index),
     };
     return h(
       "div.row",
       attributes,
-      h("span.name", {}, visible(node.label)),
+      h("span.name", {}, fitted(visible(node.label), columns * MOST_LINES)),
       h("span.faint", {}, variable ? extent(variable) : bytes(node.bytes)),
       h("span.faint", {}, variable ? spec(variable) : plural(node.count, "variable")),
       h("span.faint", {}, variable?.role),

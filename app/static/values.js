@@ -1,10 +1,12 @@
 // A page of a variable's values, and the controls that turn it.
 
-import { card, h, note } from "./dom.js";
-import { number, product, visible } from "./format.js";
+import { card, choice, h, note } from "./dom.js";
+import { fill } from "./fill.js";
+import { product } from "./format.js";
+import { elements, isNonFinite, speller } from "./numbers.js";
 
 const [ROWS, COLUMNS] = [12, 8];
-const LONGEST_TEXT = 200;
+let length = "Short";
 
 /** A window on the last two axes that starts at `at`, such as "3,0,16". A vector wraps. */
 export class Page {
@@ -12,6 +14,7 @@ export class Page {
     const given = at?.split(",") ?? [];
     const spans = shape.length === 1 ? [ROWS * COLUMNS] : [ROWS, COLUMNS];
     this.shape = shape;
+    this.isChosen = Boolean(at);
     this.spans = shape.map((_, axis) => spans[axis - shape.length + spans.length] ?? 1);
     this.start = shape.map((size, i) => Math.max(Math.min(parseInt(given[i]) || 0, size - 1), 0));
   }
@@ -24,10 +27,27 @@ export class Page {
   }
 }
 
-export function valuesCard({ dtype, shape, value }, page, moveTo) {
+export function valuesCard(tensor, page, moveTo, footer) {
+  const { dtype, shape, value } = tensor;
   if (!product(shape)) return card("Values", null, note("It has no elements."));
-  if (!shape.length)
-    return card("Values", null, h("p.scalar", {}, cell("span", value, dtype, true)));
+  if (!shape.length) {
+    return card(
+      "Values",
+      null,
+      h("p.scalar", {}, cell("span", value, dtype, speller([], dtype, true))),
+    );
+  }
+  const body = h("div.wide", {});
+  const lengths = choice(["Short", "Full"], length, (chosen) => {
+    length = chosen;
+    fill(body, grid(tensor, page, speller(elements(tensor), dtype, chosen === "Full")));
+  });
+  const pagers = page.shape.map((_, axis) => pager(page, axis, moveTo));
+  const mayBeCut = /float|complex|string/.test(dtype);
+  return card("Values", [pagers, mayBeCut && lengths], body, footer);
+}
+
+function grid({ dtype, shape, value }, page, spell) {
   const isVector = shape.length === 1;
   const [top, left] = isVector ? [page.start[0], 0] : page.start.slice(-2);
   const rows = isVector ? wrapped(value) : value;
@@ -37,17 +57,16 @@ export function valuesCard({ dtype, shape, value }, page, moveTo) {
       "tr",
       {},
       h("th", { scope: "row" }, top + y * (isVector ? COLUMNS : 1)),
-      row.map((item) => cell("td", item, dtype)),
+      row.map((item) => cell("td", item, dtype, spell)),
     ),
   );
-  const grid = h(
-    "table.values",
+  const header = h("thead", {}, h("tr", {}, h("th", {}), head));
+  return h(
+    page.isChosen ? "table.values.chosen" : "table.values",
     {},
-    h("thead", {}, h("tr", {}, h("th", {}), head)),
+    header,
     h("tbody", {}, body),
   );
-  const pagers = page.shape.map((_, axis) => pager(page, axis, moveTo));
-  return card("Values", pagers, h("div.wide", {}, grid));
 }
 
 const wrapped = (items) =>
@@ -55,18 +74,10 @@ const wrapped = (items) =>
     items.slice(y * COLUMNS, (y + 1) * COLUMNS),
   );
 
-function cell(tag, item, dtype, inFull = false) {
-  if (dtype === "string") {
-    const text = typeof item === "string" ? `"${item}"` : `base64 ${item.b64}`;
-    const shown = visible(text.slice(0, LONGEST_TEXT)) + (text.length > LONGEST_TEXT ? "…" : "");
-    return h(`${tag}.text`, { title: shown }, shown);
-  }
-  // A complex number is a pair, and what is not finite is a string.
-  const parts = [item].flat();
-  const spell = (format) =>
-    parts.map(format).join("+").replace("+-", "-") + (parts.length > 1 ? "j" : "");
-  const kind = parts.some((part) => typeof part === "string") ? ".odd" : item === 0 ? ".faint" : "";
-  return h(tag + kind, { title: spell(String) }, spell(inFull ? String : (part) => number(part)));
+function cell(tag, item, dtype, spell) {
+  if (dtype === "string") return h(`${tag}.text`, {}, spell(item));
+  const kind = isNonFinite(item, dtype) ? ".odd" : item === 0 ? ".faint" : "";
+  return h(tag + kind, { title: speller([], dtype, true)(item) }, spell(item));
 }
 
 function pager({ shape, start, spans }, axis, moveTo) {

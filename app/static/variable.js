@@ -1,104 +1,116 @@
 // One variable: its statistics, histogram, heat map and values, kept current.
 
-import { beside } from "./address.js";
-import { send } from "./api.js";
+import { beside, here } from "./address.js";
 import { calls } from "./calls.js";
-import { card, figures, fill, h, note, problem, tag } from "./dom.js";
-import { count, extent, number, product, spec, visible } from "./format.js";
+import { card, figures, h, note, onKey, problem, tag } from "./dom.js";
+import { fill } from "./fill.js";
+import { count, extent, indexText, positionOf, product, spec, visible } from "./format.js";
 import { heatMap } from "./heatmap.js";
 import { histogram } from "./histogram.js";
+import { nonFiniteFinder } from "./nonfinite.js";
+import { figuresText } from "./numbers.js";
 import * as requests from "./requests.js";
+import { Slot } from "./slot.js";
 import { Page, valuesCard } from "./values.js";
 
 const LIVE_ELEMENTS = 1 << 24; // A larger variable is reduced anew only on request.
 
-export function variableView(first, signal) {
-  const [title, stale, summary, grid, values, code] = Array.from({ length: 6 }, () => h("div", {}));
+export function variableView(first, life) {
   const { target } = first;
-  const loading = new Map();
+  const [title, stale, code] = [h("div", {}), h("div", {}), h("div", {})];
+  const slots = ["Statistics", "Heat map", "Values"].map((name) => new Slot(name, life));
+  const [summary, grid, values] = slots;
+  const finder = nonFiniteFinder(target, showValuesAt, life);
   const cursor = [0, 0];
-  let context, variable, reduced, read;
+  /** The variable as last listed, the one that was reduced, and the calls on show. */
+  let variable, reduced, fetches;
 
-  /** Fills `slot` from a request. What it held stays until then, and the last request wins. */
-  async function load(slot, name, request, render) {
-    loading.get(slot)?.abort();
-    const own = loading.set(slot, new AbortController()).get(slot);
-    const wanted = AbortSignal.any([signal, own.signal]);
-    if (!slot.firstChild) fill(slot, card(name, null, h("p.note.pending", {}, "Loading…")));
-    try {
-      fill(slot, render(await send(request, wanted)));
-    } catch (error) {
-      if (wanted.aborted) return;
-      const again = () => load(slot, name, request, render);
-      fill(slot, card(name, h("button", { onclick: again }, "Try again"), problem(error)));
-    }
-  }
-
-  function moveTo(index) {
-    const fields = { variable: context.address.variable, at: index.join(",") };
-    location.replace(beside(context.address, fields));
-  }
+  const addressAt = (index) => beside(here(), { variable: here().variable, at: index.join(",") });
+  const moveTo = (index) => location.replace(addressAt(index));
 
   function showValuesAt(index) {
     moveTo(index);
-    values.scrollIntoView({ block: "nearest" });
+    values.element.scrollIntoView({ block: "nearest" });
+  }
+
+  function findNext() {
+    if (!variable) return;
+    const { name, shape } = variable;
+    finder.find(name, () =>
+      here().at ? positionOf(new Page(shape, here().at).start, shape) + 1 : 0,
+    );
+  }
+
+  function searchBar() {
+    const next = h("button", { onclick: findNext, "aria-keyshortcuts": "N" }, "Next non-finite");
+    return h("div.bar", {}, next, finder.report);
   }
 
   function reduce() {
-    const { name, shape, changed_at: revision } = variable;
-    reduced = revision;
+    const { name, shape, dtype, stamp } = (reduced = variable);
     fill(stale);
-    if (!hasNumbers(variable)) {
-      for (const slot of [summary, grid]) clear(slot);
-      return;
-    }
-    load(summary, "Statistics", requests.statistics(target, name), statisticsCard);
-    const render = (found) => heatMap(found, shape, showValuesAt, cursor);
-    load(grid, "Heat map", requests.heatMap(target, name), render);
+    if (!hasNumbers(variable)) return [summary, grid].forEach((slot) => slot.clear());
+    summary.show(requests.statistics(target, name), stamp, (found) =>
+      statisticsCard(found, dtype, firstLink),
+    );
+    const openMarked = (start, columns) => finder.find(name, () => start, columns);
+    grid.show(requests.heatMap(target, name), stamp, (found) =>
+      heatMap(found, { shape, dtype }, { open: showValuesAt, openMarked }, cursor),
+    );
   }
 
-  function clear(slot) {
-    loading.get(slot)?.abort();
-    fill(slot);
+  function firstLink(index, ...children) {
+    const onclick = () => values.element.scrollIntoView({ block: "nearest" });
+    return h("a.odd", { href: addressAt(index), onclick, "data-key": "first" }, children);
   }
 
-  function update(latest) {
-    context = latest;
-    const { address, listing } = context;
-    variable =
+  function update({ address, listing }) {
+    const listed =
       listing.variables.find(({ name }) => name === address.variable) ??
       listing.variables.find(({ keys }) => keys.includes(address.variable));
+    variable = listed && { ...listed, stamp: `${listing.store} ${listed.changed_at}` };
     if (!variable) {
-      for (const slot of [stale, summary, grid, values, code]) clear(slot);
-      reduced = read = null;
+      for (const slot of slots) slot.clear();
+      for (const part of [stale, code]) fill(part);
+      reduced = fetches = null;
       const text = `Revision ${listing.revision} has no variable named ${address.variable}.`;
       return fill(title, problem(new Error(visible(text))));
     }
-    const { name, shape, changed_at: revision } = variable;
+    const { name, shape, stamp } = variable;
     fill(title, heading(variable, target));
-    if (reduced !== revision && (!reduced || product(shape) <= LIVE_ELEMENTS)) reduce();
-    else if (reduced !== revision) fill(stale, staleBanner(reduced, reduce));
+    if (!reduced || product(shape) <= LIVE_ELEMENTS) reduce();
+    else if (reduced.stamp !== stamp) fill(stale, staleBanner(reduced.changed_at, reduce));
 
     const page = new Page(shape, address.at);
     const request = requests.values(target, name, page.slice);
-    if (read === `${revision} ${page.slice}`) return;
-    read = `${revision} ${page.slice}`;
-    const render = (found) => valuesCard(found.variables?.[0] ?? found, page, moveTo);
-    load(values, "Values", request, render);
+    values.show(request, `${stamp} ${page.isChosen}`, (found) =>
+      valuesCard(
+        found.variables?.[0] ?? found,
+        page,
+        moveTo,
+        mayBeNonFinite(variable) && searchBar(),
+      ),
+    );
+    if (fetches === request.python) return;
+    fetches = request.python;
     const summaries = hasNumbers(variable) ? [requests.statistics, requests.heatMap] : [];
     fill(code, calls([request, ...summaries.map((make) => make(target, name))], target));
   }
 
+  onKey("n", findNext, life);
   update(first);
-  return { element: [title, stale, summary, grid, values, code], update };
+  return { element: [title, stale, ...slots.map(({ element }) => element), code], update };
 }
 
 const hasNumbers = ({ dtype, shape }) => dtype !== "string" && product(shape) > 1;
 
+const mayBeNonFinite = (variable) => /float|complex/.test(variable?.dtype);
+
 function heading(variable, target) {
   const { name, keys, role, changed_at: revision } = variable;
-  const href = beside({ ...target, revision }, { view: "diff" });
+  const href = beside(target, { revision, view: "diff" });
   const otherKeys = keys.filter((key) => key !== name).map(visible);
+  const change = h("a", { href, "data-key": "changed" }, `revision ${revision}`);
   return [
     h("h1.name", {}, visible(name)),
     h(
@@ -109,7 +121,7 @@ function heading(variable, target) {
       tag(role),
       variable.read_only && tag("read-only"),
       variable.quantization && tag("quantized: stored values shown"),
-      h("span", {}, "last changed in ", h("a", { href }, `revision ${revision}`)),
+      h("span", {}, "last changed in ", change),
     ),
     otherKeys.length > 0 && note("Stored as ", h("code", {}, otherKeys.join(", "))),
   ];
@@ -119,17 +131,22 @@ const staleBanner = (revision, reduce) =>
   h(
     "div.banner",
     {},
-    h("span", {}, `It has changed since the statistics and heat map of revision ${revision}.`),
+    h("span", {}, `The statistics and the heat map are those of revision ${revision}.`),
     h("button", { onclick: reduce }, "Refresh"),
   );
 
-function statisticsCard(found) {
+function statisticsCard(found, dtype, firstLink) {
+  const first = found.first_non_finite;
+  const of = dtype.startsWith("complex") ? " magnitude" : "";
+  const [min, mean, max] = figuresText([found.min, found.mean, found.max], dtype);
+  const where =
+    first && h("small", {}, `${found.non_finite > 1 ? " from" : " at"} ${indexText(first)}`);
   const items = [
-    ["Minimum", number(found.min)],
-    ["Mean", number(found.mean)],
-    ["Maximum", number(found.max)],
+    [`Minimum${of}`, min],
+    [`Mean${of}`, mean],
+    [`Maximum${of}`, max],
     ["Elements", count(found.count)],
-    ["Non-finite", count(found.non_finite), found.non_finite > 0],
+    ["Non-finite", first ? firstLink(first, count(found.non_finite), where) : "0"],
   ];
   const readout = h("span.faint", {});
   const chart = found.histogram?.width > 0 && histogram(found, readout);

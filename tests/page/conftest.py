@@ -1,5 +1,8 @@
 """A server, and real Chromium on its page."""
 
+import uuid
+from urllib.parse import urlencode
+
 import pytest
 from support import program
 from support.servers import RECOMMENDER, InProcess
@@ -52,3 +55,16 @@ def page(browser, complaints):
         page.on("dialog", lambda dialog: complaints.append(f"a script ran: {dialog.message}"))
         yield page
     assert not complaints
+
+
+@pytest.fixture
+def model(server):
+    with server.client() as client:
+        yield client.model(uuid.uuid4().hex)
+
+
+@pytest.fixture
+def visit(page, server):
+    return lambda model, **fields: page.goto(
+        f"{server.url}/#{urlencode({'model': model.name} | fields)}"
+    )

@@ -1,64 +1,19 @@
 """The page in Chromium. Any console error or breach of the security policy fails a test."""
 
-import json
 import os
 import re
-import subprocess
-import uuid
-from urllib.parse import urlencode
 
-import ml_dtypes
 import numpy as np
 import pytest
 from playwright.sync_api import expect
-from support import assert_same, program
+from support import assert_same
+from support.page import button, card, run_calls, take
 from support.proxies import nginx
 from support.servers import RECOMMENDER, Server
 
 MARKUP = "<img src=x onerror=alert(1)></script>"
 NAMES = [MARKUP, 'it\'s "$(touch ran)" `a` \\ %2F ?x=1&y#z+{1,2}', "..", "a/../b//", "two\nlines\n"]
 NAMES += ["\u202egnp.exe 😀", "__proto__"]
-
-
-@pytest.fixture
-def model(server):
-    with server.client() as client:
-        yield client.model(uuid.uuid4().hex)
-
-
-@pytest.fixture
-def visit(page, server):
-    return lambda model, **fields: page.goto(
-        f"{server.url}/#{urlencode({'model': model.name} | fields)}"
-    )
-
-
-def card(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def run_calls(page, folder):
-    """What the view's curl calls answer, and the names that its Python defines."""
-    program("curl", "install it with `apt-get install curl`")
-    code, names = card(page, "Fetch this").locator("pre"), {}
-    button(page, "curl").click()
-    answers = [
-        json.loads(subprocess.run(line, shell=True, cwd=folder, capture_output=True).stdout)
-        for line in code.text_content().split("\n")
-    ]
-    button(page, "Python").click()
-    exec(code.text_content(), names)
-    names["client"].close()
-    assert [answer for answer in answers if "error" in answer] == []
-    return answers, names
-
-
-def take(complaints, pattern):
-    complaints[:] = [text for text in complaints if not re.search(pattern, text)]
 
 
 def test_from_the_models_to_a_variable_with_nothing_from_outside(page, server, tmp_path):
@@ -81,7 +36,7 @@ def test_from_the_models_to_a_variable_with_nothing_from_outside(page, server, t
     row.click()
     shown = card(page, "Statistics").locator("dd")
     expect(shown.nth(3)).to_have_text("16,000")
-    figures = [float(text) for text in shown.all_text_contents()[:3]]
+    figures = [float(text.replace("…", "")) for text in shown.all_text_contents()[:3]]
     assert figures == pytest.approx([table.min(), table.mean(), table.max()], rel=1e-3)
 
     button(page, "Next row page").click()
@@ -121,7 +76,7 @@ def test_odd_names_and_messages_stay_text_and_their_calls_run(page, model, visit
     visit(model, view="diff")
     expect(page.locator(".lead")).to_have_text(MARKUP)
     expect(page.locator(".revisions .message").first).to_have_text(MARKUP)
-    links = card(page, "Changes").get_by_role("link")
+    links = card(page, "Changes").locator("a.name")
     expect(links).to_contain_text([MARKUP, r"two\u{a}lines\u{a}", r"\u{202e}gnp.exe"])
     addresses = dict(zip(sorted(NAMES), links.evaluate_all("a => a.map(a => a.href)"), strict=True))
     assert len(run_calls(page, tmp_path)[1]["changes"].changed) == len(NAMES)
@@ -143,6 +98,9 @@ def test_values_of_every_kind_are_shown_exactly(page, model, visit):
         "wide": (np.uint64([2**64 - 1, 0]), ["18446744073709551615", "0"]),
         "flags": (np.array([True, False]), ["true", "false"]),
         "waves": (np.complex64([1 + 2j, 3 - 0.5j]), ["1+2j", "3-0.5j"]),
+        "large": (np.float32([123456792, 123456.79]), ["123456792", "123456.79"]),
+        "near": (np.float32([1, 1.000011, 1.000012]), ["1", "1.000011", "1.000012"]),
+        "cut": (np.float32([2 / 3, -2e-9 / 3]), ["0.66666…", "-6.6666…e-10"]),
         "tiny": (np.array([-0.0, 1e-300, 1.5e300]), ["-0", "1e-300", "1.5e+300"]),
         "words": (np.array([MARKUP.encode(), b"\xff"], object), [f'"{MARKUP}"', "base64 /w=="]),
         "lost": (np.float16([np.nan, -np.inf]), ["NaN", "-Infinity"]),
@@ -155,25 +113,40 @@ def test_values_of_every_kind_are_shown_exactly(page, model, visit):
         expect(page.locator(".pending, .problem")).to_have_count(0)
 
 
-def test_a_non_finite_value_is_marked_and_the_heat_map_leads_to_it(page, model, visit):
-    value = np.ones((3, 100, 20), ml_dtypes.bfloat16)
-    value[2, 41, 13] = np.nan  # Row 241 of 300, so in row 80 of the cells.
-    model.add_version({"kernel": value})
-    visit(model, variable="kernel")
-    expect(card(page, "Statistics").locator("dd.odd")).to_have_text("1")
-    pixels = "canvas => [...canvas.getContext('2d').getImageData(12, 80, 2, 1).data]"
-    assert page.locator("canvas").evaluate(pixels) == [232, 119, 46, 255, 255, 0, 208, 255]
+def test_close_values_and_magnitudes_are_not_misread(page, model, visit):
+    near = np.float32([1, 1.00001, 1.00002])
+    model.add_version({"near": near, "waves": np.complex64([3 + 4j, 1])})
+    visit(model, variable="near")
+    shown = card(page, "Statistics").locator("dd")
+    expect(shown).to_have_text(["1", "1.00001", "1.00002", "3", "0"])
+    assert len(set(page.locator(".axis span").all_text_contents())) == 5
+    visit(model, variable="waves")
+    expect(card(page, "Statistics")).to_contain_text("Maximum magnitude5")
+    expect(card(page, "Heat map")).to_contain_text("magnitudes")
 
-    page.locator(".ring").click()
 
-    expect(card(page, "Values").locator("td.odd")).to_have_text("NaN")
-    expect(page.locator(".readout")).to_contain_text("Rows 240–242, column 13")  # noqa: RUF001
-    assert page.url.endswith("at=2,40,13")
+def test_long_values_can_be_read_whole(page, model, visit):
+    long = "start " + "x" * 3000 + " end"
+    model.add_version({"words": np.array([long.encode()], object), "third": np.float64([1 / 3])})
+    visit(model, variable="words")
+    cell = card(page, "Values").locator("td")
+    expect(cell).to_have_text(re.compile('^"start x+…x+ end"$'))
+    button(page, "Full").click()
+    expect(cell).to_have_text(f'"{long}"')
+    assert cell.evaluate("td => td.scrollWidth <= td.clientWidth")
+    visit(model, variable="third")
+    expect(cell).to_have_text(repr(1 / 3))
 
-    for key in ("Shift+ArrowUp", "ArrowLeft", "Enter"):
-        page.keyboard.press(key)
-    expect(page.get_by_label("First row")).to_have_value("10")
-    assert page.url.endswith("at=2,10,12")
+
+def test_a_phone_shows_the_models_name_and_does_not_scroll_sideways(page, model, visit):
+    model.add_version({"table": np.full((20, 20), 1 / 3, np.float32)})
+    model.add("table", 1, indices=[3])
+    page.set_viewport_size({"width": 360, "height": 700})
+    for fields, last in [({"variable": "table"}, "canvas"), ({"view": "diff"}, ".rows code")]:
+        visit(model, **fields)
+        expect(page.locator(last).first).to_be_visible()
+        expect(page.get_by_role("link", name=model.name)).to_be_in_viewport(ratio=0.99)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_20_000_variables_by_keyboard_with_few_elements(page, model, visit):
@@ -255,33 +228,6 @@ def test_a_large_variable_is_never_downloaded_and_is_reduced_anew_on_request(pag
     expect(largest).to_have_text("9")
 
 
-def test_a_revert_needs_a_confirmation_and_notices_a_commit_meanwhile(
-    page, model, visit, complaints
-):
-    model.add_version({"table": np.zeros((50, 4), np.float32)})
-    model.add("table", 0.25, indices=[1, 2])
-    visit(model)
-    page.get_by_role("link", name="no message").click()
-    cells = card(page, "Changes").locator("td")
-    expect(cells).to_contain_text(["table", "changed", "8of 200", "2of 50", "0.25"])
-
-    page.get_by_role("link", name="import").click()
-    for refusal in ("Escape", "Enter"):  # The focus starts on Cancel.
-        button(page, "Revert to 1…").click()
-        page.keyboard.press(refusal)
-        expect(page.get_by_role("dialog")).to_have_count(0)
-    button(page, "Revert to 1…").click()
-    assert model.add("table", 1) == 3
-    button(page, "Revert").click()
-    expect(page.get_by_role("dialog")).to_contain_text("committed since revision 2")
-    assert model.read("table").all()
-    button(page, "Revert anyway").click()
-
-    expect(page.get_by_role("heading", level=1)).to_have_text("Revision 4")
-    assert not model.read("table").any()
-    take(complaints, "status of 409")
-
-
 def test_it_asks_for_a_token_and_outlives_its_server(page, complaints, tmp_path, monkeypatch):
     env = {"VARHOUSE_READ_TOKEN": "reader", "VARHOUSE_WRITE_TOKEN": "writer"}
 
@@ -305,17 +251,24 @@ def test_it_asks_for_a_token_and_outlives_its_server(page, complaints, tmp_path,
 
         button(page, "Revert to 1…").click()
         button(page, "Revert").click()
+        answer("needs the write role", "wrier")
+        expect(page.get_by_role("dialog", name="Access token")).to_contain_text("is unknown")
+        page.keyboard.press("Escape")
+        client.model("m").add("head/bias", 1)
+        expect(page.locator(".revisions li")).to_have_count(3)  # It still reads, with no prompt.
+        button(page, "Revert").click()
         answer("needs the write role", "writer")
+        button(page, "Revert anyway").click()
         expect(page.locator(".lead")).to_have_text("revert to revision 1")
 
         server.kill()
         expect(page.get_by_role("status")).to_have_text("Reconnecting")
         server.start()
         client.model("m").add("head/bias", 1)
-        expect(page.locator(".revisions li")).to_have_count(4)
+        expect(page.locator(".revisions li")).to_have_count(5)
         expect(page.get_by_role("status")).to_have_text("Live")
     page.close()
-    take(complaints, "status of 40[13]|ERR_(CONNECTION|EMPTY)")
+    take(complaints, "status of 40[139]|ERR_(CONNECTION|EMPTY)")
 
 
 def test_a_wrong_address_says_what_is_wrong(page, model, visit, complaints):

@@ -2,7 +2,6 @@
 
 import math
 import tracemalloc
-import uuid
 import warnings
 from contextlib import closing
 from urllib.parse import quote
@@ -124,12 +123,6 @@ def test_a_difference_reads_only_the_rows_that_changed(tmp_path, monkeypatch):
     assert (b.elements_changed, b.rows_changed, b.max_error, b.new_non_finite) == (3, 3, None, 3)
     assert (a.first_rows, b.first_rows) == ([7, 4000], [5, 6, 7])
     assert reads == [("a", [7, 4000])] * 2 + [("b", [5, 6, 7])] * 2
-
-
-@pytest.fixture
-def model(server):
-    with server.client() as client:
-        yield client.model(uuid.uuid4().hex)
 
 
 def kinds(answer):

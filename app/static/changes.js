@@ -1,0 +1,63 @@
+// The table of variables that differ between two `sides`: the targets `before` and `after`.
+
+import { beside } from "./address.js";
+import { send } from "./api.js";
+import { card, h, note, problem, table, tag } from "./dom.js";
+import { fill } from "./fill.js";
+import { count, product, spec, visible } from "./format.js";
+import { figuresText } from "./numbers.js";
+import { changedRows } from "./rows.js";
+
+const TONES = { added: "good", removed: "bad", changed: "plain", written: "plain" };
+const HEADINGS = ["Variable", "Change", "Elements#", "Rows#", "Largest change#"];
+const UNFOLDED = 3; // So many variables show their values without being asked.
+
+/** `pageAfter` makes the request for the variables that follow `found.next`. */
+export function changesCard(found, sides, caption, pageAfter, life) {
+  const title = h("span.faint", {}, caption);
+  if (!found.changed) return card("Changes", title, note("Every variable is the same."));
+  const [body, more] = [h("div", {}), h("div.more", {})];
+  const rows = [];
+
+  function add({ variables, next }) {
+    for (const change of variables) {
+      const details = changedRows(change, sides, found.changed <= UNFOLDED, life);
+      rows.push(row(change, sides), ...(details ? [[details]] : []));
+    }
+    fill(body, table(HEADINGS, rows));
+    const button = h("button", { onclick: () => load(next, button) }, "Show more");
+    fill(more, next !== null && button);
+  }
+
+  async function load(after, button) {
+    if (button.ariaDisabled) return;
+    button.ariaDisabled = true;
+    try {
+      add(await send(pageAfter(after), life));
+    } catch (error) {
+      button.ariaDisabled = null;
+      fill(more, problem(error), button);
+    }
+  }
+
+  add(found);
+  return card("Changes", title, body, more);
+}
+
+function row(change, sides) {
+  const { name, kind, before, after, elements_changed: elements, rows_changed: rows } = change;
+  const href = beside(after ? sides.after : sides.before, { variable: name });
+  const specs = new Set([before, after].filter(Boolean).map(spec));
+  const share = (part, whole) =>
+    part === null ? "–" : [count(part), h("div.faint", {}, `of ${count(whole)}`)];
+  return [
+    [h("a.name", { href }, visible(name)), h("div.faint", {}, [...specs].join(" → "))],
+    [
+      tag(kind, TONES[kind] ?? "accent"),
+      change.new_non_finite > 0 && tag(`${count(change.new_non_finite)} newly non-finite`, "odd"),
+    ],
+    share(elements, product(after?.shape ?? [])),
+    share(rows, after?.shape[0] ?? 1),
+    figuresText([change.max_error], after?.dtype),
+  ];
+}

@@ -1,0 +1,63 @@
+// Asks the server what an address means right now.
+//
+// The answer is a context: `{address, models}` and, as far as they exist,
+//   model     the model's entry among `models`
+//   target    `{model, version, branch, revision}`, where a null revision means the newest
+//   store     the store's identity. When it changes, nothing that is shown holds any more
+//   newest    the newest revision of the target's line
+//   listing   the variables at the target
+//   gone      the refusal, if the address's revision cannot be read. All else is then of the newest
+
+import { Refusal, send } from "./api.js";
+import { visible } from "./format.js";
+import * as requests from "./requests.js";
+
+let listed = null;
+
+/** The version with this number or, with none, the one that answers by default. */
+export const servedVersion = ({ versions }, number) =>
+  versions.findLast((v) => (number ? String(v.version) === number : v.state === "AVAILABLE"));
+
+const missing = (what) => new Refusal(404, visible(`There is no ${what}.`));
+
+export async function lookUp(address, signal) {
+  const { models } = await send(requests.models(), signal);
+  if (!address.model) return { address, models };
+  const model = models.find(({ name }) => name === address.model);
+  if (!model) throw missing(`model named ${address.model}`);
+  const version = servedVersion(model, address.version);
+  if (address.version && !version) throw missing(`version ${address.version} of ${model.name}`);
+  if (!version?.revision && !address.revision) return { address, model };
+
+  const line = { model: model.name, version: address.version, branch: address.branch };
+  const { past, gone } = await findRevision(line, address.revision, signal);
+  // A revision says which version it is of, whichever is served by now.
+  if (past) line.version = past.version;
+  const head = await send(requests.head(line), signal);
+  const target = { ...line, version: head.version, revision: past?.revision ?? null };
+  const listing = await list(target, past ?? head, signal);
+  if (address.view === "diff") target.revision = listing.revision;
+  const newest = Math.max(head.revision, listing.revision);
+  const [store] = listing.store.split("."); // The rest tells histories apart, as after a restore.
+  return { address, model, target, store, newest, listing, gone };
+}
+
+async function findRevision(line, revision, signal) {
+  if (!revision) return {};
+  try {
+    return { past: await send(requests.head({ ...line, revision }), signal) };
+  } catch (error) {
+    if (!["OUT_OF_RANGE", "INVALID_ARGUMENT"].includes(error.code)) throw error;
+    return { gone: error };
+  }
+}
+
+async function list(target, head, signal) {
+  const key = ({ store, version, revision }) =>
+    JSON.stringify([store, target.model, version, target.branch, String(revision)]);
+  if (listed?.key !== key(head)) {
+    const listing = await send(requests.variables(target), signal);
+    listed = { key: key(listing), listing };
+  }
+  return listed.listing;
+}

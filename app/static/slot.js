@@ -1,0 +1,72 @@
+// A part of a view that one request fills.
+
+import { send } from "./api.js";
+import { card, h, problem } from "./dom.js";
+import { fill } from "./fill.js";
+
+const FIRST_RETRY = 1000;
+const LONGEST_RETRY = 30_000;
+
+/**
+ * What it holds stays until the next answer, and a failure that may pass is tried again. It ends
+ * when `life`, the view's signal, does.
+ */
+export class Slot {
+  element = h("div.stack", {});
+  #title;
+  #life;
+  #wanted = null;
+  #loading = null;
+  #retry = null;
+
+  constructor(title, life) {
+    [this.#title, this.#life] = [title, life];
+  }
+
+  /**
+   * Shows `render(answer)`. The same request is sent again only when `stamp` changes, and then
+   * after the one under way: beside a trainer, a slow one would otherwise never finish.
+   */
+  show(request, stamp, render) {
+    const before = this.#wanted;
+    const isSame = before?.request.path === request.path && before.request.body === request.body;
+    if (isSame && before.stamp === stamp) return;
+    this.#wanted = { request, stamp, render };
+    if (!isSame || !this.#loading) this.#load();
+  }
+
+  clear() {
+    this.#stop();
+    this.#wanted = null;
+    fill(this.element);
+  }
+
+  #stop() {
+    this.#loading?.abort();
+    this.#loading = null;
+    clearTimeout(this.#retry);
+  }
+
+  async #load(pause = FIRST_RETRY) {
+    this.#stop();
+    const wanted = this.#wanted;
+    const signal = AbortSignal.any([this.#life, (this.#loading = new AbortController()).signal]);
+    if (!this.element.firstChild) {
+      fill(this.element, card(this.#title, null, h("p.note.pending", {}, "Loading…")));
+    }
+    try {
+      const answer = await send(wanted.request, signal);
+      if (signal.aborted) return;
+      this.#loading = null;
+      fill(this.element, wanted.render(answer));
+      if (this.#wanted !== wanted) this.#load();
+    } catch (error) {
+      if (signal.aborted) return;
+      this.#loading = null;
+      const again = h("button", { onclick: () => this.#load() }, "Try again");
+      fill(this.element, card(this.#title, again, problem(error)));
+      if (!error.mayPass) return;
+      this.#retry = setTimeout(() => this.#load(Math.min(2 * pause, LONGEST_RETRY)), pause);
+    }
+  }
+}
