@@ -17,9 +17,10 @@ Result = TypeVar("Result")
 
 
 class Target(TypedDict, total=False):
-    """Rows or a slice to change in place of the whole; a variable to use in place of a value."""
+    """A part to change in place of the whole; a variable to use in place of a value."""
 
     indices: Any
+    elements: Any
     slice: SliceLike | None
     from_: str | None
 
@@ -96,7 +97,8 @@ class Transaction(Writer[None]):
         # The caller may reuse its buffers before the block ends.
         with about(operation.name):
             value, indices = _copy(operation.value), _copy(operation.indices)
-        self._operations.append(replace(operation, value=value, indices=indices))
+            elements = _copy(operation.elements)
+        self._operations.append(replace(operation, value=value, indices=indices, elements=elements))
 
     def __enter__(self) -> Self:
         self._operations = []

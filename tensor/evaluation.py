@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ._arithmetic import check_arithmetic, scatter, update
+from ._elements import Elements
 from ._errors import (
     AlreadyExistsError,
     ConflictError,
@@ -122,6 +123,10 @@ class _Run:
             length, count = reach.shape[0], len(value) if fits else 0
             reach.rows.append(np.arange(length, length + count))
             reach.shape = (length + count, *info.shape[1:])
+        elif operation.elements is not None:
+            rows = Elements(operation.elements, reach.shape).rows()
+            reach.rows.append(rows)
+            reach.is_whole = 2 * len(rows) >= reach.shape[0]
         else:
             selection = self._selection(operation)
             selection.shape_in(reach.shape)
@@ -147,6 +152,8 @@ class _Run:
             self.edits[info.name] = None
         elif operation.op == "append":
             self._append(info, operation)
+        elif operation.elements is not None:
+            self._update_elements(info, operation)
         elif operation.op == "assign" and self._selection(operation).is_whole:
             self._assign(info, operation)
         else:
@@ -207,20 +214,34 @@ class _Run:
 
     def _update(self, info: VariableInfo, operation: Operation) -> None:
         selection = self._selection(operation)
-        shape = selection.shape_in(info.shape)
-        value = self._operand(operation, info.dtype, shape)
-        _require(TensorSpec(info.dtype, shape if value.ndim else ()), value)
-        check_arithmetic(operation.op, info.dtype, value)
-        if not info.dtype.itemsize and (operation.from_ is not None or not value.ndim):
-            self._count_new(info.name, np.broadcast_to(value, shape))
-        edit = self.edits.get(info.name) or Edit(info, self._source.read(info.name))
-        if not edit.owned:
-            edit = self.edits[info.name] = Edit(info, edit.value.copy(), owned=True)
+        value = self._update_operand(info, operation, selection.shape_in(info.shape))
+        edit = self._owned_edit(info)
         index = selection.index if edit.rows is None else selection.within(info.shape, edit.rows)
         if selection.indices is None:
             update(operation.op, edit.value, index, value)
         else:
             scatter(operation.op, edit.value, np.asarray(index[0]), value)
+
+    def _update_elements(self, info: VariableInfo, operation: Operation) -> None:
+        elements = Elements(operation.elements, info.shape)
+        value = self._update_operand(info, operation, elements.positions.shape)
+        edit = self._owned_edit(info)
+        edit.value = np.asarray(edit.value, order="C")  # Else flattening it would make a copy.
+        scatter(operation.op, edit.value.reshape(-1), elements.within(edit.rows), value)
+
+    def _update_operand(self, info: VariableInfo, operation: Operation, shape: Shape) -> Array:
+        value = self._operand(operation, info.dtype, shape)
+        _require(TensorSpec(info.dtype, shape if value.ndim else ()), value)
+        check_arithmetic(operation.op, info.dtype, value)
+        if not info.dtype.itemsize and (operation.from_ is not None or not value.ndim):
+            self._count_new(info.name, np.broadcast_to(value, shape))
+        return value
+
+    def _owned_edit(self, info: VariableInfo) -> Edit:
+        edit = self.edits.get(info.name) or Edit(info, self._source.read(info.name))
+        if not edit.owned:
+            edit = self.edits[info.name] = Edit(info, edit.value.copy(), owned=True)
+        return edit
 
     def _append(self, info: VariableInfo, operation: Operation) -> None:
         if not info.shape:

@@ -12,8 +12,8 @@ from .selection import SliceLike
 
 Op = Literal["assign", "add", "sub", "mul", "div", "min", "max", "append", "create", "destroy"]
 
-_OPTIONAL_FIELDS = ("value", "from_", "indices", "slice", "dtype", "shape", "at")
-_UPDATE_FIELDS = {"value", "from_", "indices", "slice"}
+_OPTIONAL_FIELDS = ("value", "from_", "indices", "slice", "dtype", "shape", "at", "elements")
+_UPDATE_FIELDS = {"value", "from_", "indices", "slice", "elements"}
 _FIELDS: dict[str, set[str]] = dict.fromkeys(get_args(Op), _UPDATE_FIELDS) | {
     "append": {"value", "from_", "at"},
     "create": {"value", "from_", "dtype", "shape"},
@@ -27,7 +27,8 @@ class Operation:
 
     `from_` names a variable to use in place of `value`. `dtype` and `shape` belong to `create`,
     and `validate_shape=False` lets a whole assignment change the shape. `at` is the length that an
-    `append` expects the variable to have.
+    `append` expects the variable to have. `elements` picks single values in place of rows, by
+    their positions in the flattened variable.
     """
 
     op: Op
@@ -41,6 +42,7 @@ class Operation:
     shape: Sequence[int | None] | None = None
     validate_shape: bool = True
     at: int | None = None
+    elements: Any = None
 
 
 def check_fields(operation: Operation) -> None:
@@ -53,5 +55,8 @@ def check_fields(operation: Operation) -> None:
     operands = len(given & {"value", "from_"})
     if operands > 1 or (not operands and op not in ("create", "destroy")):
         raise InvalidArgumentError(f"{op} needs exactly one of value and from")
-    if not operation.validate_shape and (op != "assign" or given & {"indices", "slice"}):
+    parts = given & {"indices", "slice", "elements"}
+    if "elements" in parts and len(parts) > 1:
+        raise InvalidArgumentError("found elements with indices or slice; give one of them")
+    if not operation.validate_shape and (op != "assign" or parts):
         raise InvalidArgumentError("validate_shape applies only to assigning a whole variable")

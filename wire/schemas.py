@@ -128,6 +128,7 @@ class Step(Part):
     dtype: str | None = None
     shape: list[int | None] | None = None
     validate_shape: bool = True
+    elements: Value = None
 
     def operation(self) -> Operation:
         return Operation(**vars(self))
