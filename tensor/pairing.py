@@ -31,6 +31,7 @@ _EVERYTHING = Choice()
 class Pairing:
     """Every chosen variable of both sides is in one of these, or is a candidate.
 
+    Only a tied weight of the first Source can be in several `pairs`.
     `ambiguous` has, for a name in the first Source, those in the second that it could be.
     `by_position` are paired names of the first that only a position tells from others.
     `ignored` is training state without a partner, where only one of the formats keeps it.
@@ -70,6 +71,10 @@ def pair(first: Source, second: Source, choice: Choice = _EVERYTHING) -> Pairing
         elif name in kept_first and name not in found.ambiguous:
             found.only_first.append(info)
     taken = contested | {info.name for info in partners.values()}
+    for info, copy in _copies_of_tied(found.pairs, first, second):
+        if copy.name in kept_second and copy.name not in taken:
+            found.pairs.append((info, copy))
+            taken.add(copy.name)
     for name, info in second.variables.items():
         if name in kept_second and name not in taken:
             found.only_second.append(info)
@@ -81,6 +86,40 @@ def pair(first: Source, second: Source, choice: Choice = _EVERYTHING) -> Pairing
         found.only_first = [info for info in found.only_first if info.role == "weight"]
         found.only_second = [info for info in found.only_second if info.role == "weight"]
     return found
+
+
+def _copies_of_tied(
+    pairs: list[tuple[VariableInfo, VariableInfo]], first: Source, second: Source
+) -> list[tuple[VariableInfo, VariableInfo]]:
+    """A tied weight has several names, and the second Source may keep a copy under each."""
+    described = first.structure.identities  # Their keys may be positions.
+    return [
+        (info, second.variables[key])
+        for info, _ in pairs
+        for key in info.keys
+        if len(info.keys) > 1 and info.name not in described and key in second
+    ]
+
+
+def in_parallel_branches(first: Source, second: Source, pairing: Pairing) -> dict[str, list[str]]:
+    """The candidates of each weight that a position paired, where a like one is in another branch.
+
+    A model lists its branches in the order in which it joins them, which changes no answer.
+    """
+    by_position, unknown = set(pairing.by_position), Identity()
+    ours, theirs = first.structure.identities, second.structure.identities
+    branches: dict[TensorSpec, dict[frozenset[str], list[tuple[str, str]]]] = {}
+    for x, y in pairing.pairs:
+        inputs = frozenset(ours.get(x.name, unknown).inputs + theirs.get(y.name, unknown).inputs)
+        if inputs and x.name in by_position:
+            branches.setdefault(x.spec, {}).setdefault(inputs, []).append((x.name, y.name))
+    candidates: dict[str, list[str]] = {}
+    for alike in branches.values():
+        for inputs, pairs in alike.items():
+            rivals = [others[0][1] for apart, others in alike.items() if inputs.isdisjoint(apart)]
+            if rivals:
+                candidates.update((name, [partner, *rivals]) for name, partner in pairs)
+    return candidates
 
 
 def by_spec(infos: Iterable[VariableInfo]) -> dict[TensorSpec, list[str]]:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ._errors import MismatchError
 from .notices import some_of, warn
-from .pairing import Pairing, by_spec, how_to_settle
+from .pairing import Pairing, by_spec, how_to_settle, in_parallel_branches
 from .source import Source
 from .spec import TensorSpec
 from .variables import VariableInfo
@@ -44,7 +44,8 @@ def misfits(source: Source, target: Source, pairing: Pairing) -> list[Problem]:
                 f"the model has no such variable: {how_to_settle(info.name, alike[info.spec])}"
             )
         problems.append(Problem(info.name, "unexpected", message))
-    for name, candidates in pairing.ambiguous.items():
+    ambiguous = pairing.ambiguous | in_parallel_branches(source, target, pairing)
+    for name, candidates in ambiguous.items():
         problems.append(Problem(name, "ambiguous", how_to_settle(name, candidates)))
     for found, wanted in pairing.pairs:
         spec = TensorSpec(wanted.dtype, wanted.declared_shape)

@@ -27,6 +27,7 @@ from .conventions import (
 
 _KEY = re.compile(r"(?:(.*)/)?vars/([0-9]{1,9})")
 _OLD_LAYER_LIST = "_layer_checkpoint_dependencies"
+_RECURRENT = ("lstm", "gru", "simple_rnn")
 _METRIC_LISTS = {"metrics", "_metrics"}
 
 
@@ -137,6 +138,8 @@ def _groups(
             group.name, group.kind, group.configured = layer.name, layer.kind, layer
         elif group.is_listed:
             group.kind = without_counter(group.attribute)
+        elif group.attribute == "cell" and group.parent and group.parent.kind in _RECURRENT:
+            group.kind = f"{group.parent.kind}_cell"
         elif group.attribute.lstrip("_") in ATTENTION_PARTS:
             _describe_projection(group)
         groups[owner] = group

@@ -32,6 +32,12 @@ def legacy_identities(
     return found
 
 
+def inputs_by_layer(config: object) -> dict[str, tuple[str, ...]]:
+    """The inputs that flow into each of a Keras 2 model's own layers, by the layer's name."""
+    model = configured_layers(config, is_keras2=True).get("")
+    return {layer.name: layer.inputs for layer in model.children} if model else {}
+
+
 def _by_name(top: ConfiguredLayer) -> dict[str, list[ConfiguredLayer]]:
     layers: dict[str, list[ConfiguredLayer]] = {}
     pending = [top]

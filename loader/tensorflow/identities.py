@@ -11,6 +11,7 @@ from ...tensor import Source, VariableInfo
 from ...tensor.identity import Identity
 from ..files import contents
 from ..keras.conventions import Step, is_sequential, layer_identity, leaf_name, place_of, snake_case
+from ..keras.identities import inputs_by_layer
 from ._keras_export import export_identities
 from ._object_graph import ObjectGraph, object_path
 from .checkpoint import OBJECT_GRAPH
@@ -167,6 +168,10 @@ def _keras2_layers(source: Source, graph: ObjectGraph) -> dict[int, Identity]:
         return {}
     layers = {0: replace(layer_identity("0", []), place=place_of(""))}
     _add_layers(graph, steps, 0, (), "", layers)
+    inputs = inputs_by_layer(json.loads(texts[0]))
+    for node, identity in layers.items():
+        outermost = identity.paths[0].partition("/")[0]
+        layers[node] = replace(identity, inputs=inputs.get(outermost, ()))
     return layers
 
 
