@@ -5,9 +5,10 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from .. import loader
+from ..loader.live import source_of
 from ..runtime import Changes, Model, Revision, Snapshot
 from ..runtime.model import WAIT_SECONDS, part_of
 from ..runtime.names import check_address, check_name
@@ -15,7 +16,6 @@ from ..runtime.registry import Registry
 from ..runtime.sharing import SharedSnapshot
 from ..tensor import DType, InvalidArgumentError, Operation
 from ..tensor.dtypes import Array
-from ..tensor.memory import as_source
 from ..tensor.selection import Selection, SliceLike
 from ..tensor.source import Progress, about
 from ..tensor.values import is_typed, to_array
@@ -156,16 +156,16 @@ class RemoteModel(Model):
 
     def add_version(
         self,
-        source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        source: str | os.PathLike[str] | Any = None,
         *,
         progress: Progress | None = None,
     ) -> int:
         # Packed beforehand, so that damage shows before anything is sent, and a retry can resend.
         with ExitStack() as opened, tempfile.TemporaryFile() as packed:
             if isinstance(source, str | os.PathLike):
-                source = opened.enter_context(loader.open(source, mmap=False))
+                source = opened.enter_context(loader.open(cast(str, source), mmap=False))
             if source is not None:
-                packed.writelines(loader.archive(as_source(source)))
+                packed.writelines(loader.archive(source_of(source)))
             headers = {"content-type": RAW, "content-length": str(packed.tell())}
             return self._transport.json(
                 "POST",
@@ -203,12 +203,17 @@ def _step(operation: Operation) -> dict[str, Any]:
         step = {
             "op": operation.op,
             "name": operation.name,
-            "value": to_array(operation.value) if is_typed(operation.value) else operation.value,
+            "value": _plain_or_array(operation.value),
             "from": operation.from_,
             "indices": selection.indices,
             "slice": selection.slice_text,
+            "elements": _plain_or_array(operation.elements),
             "dtype": None if operation.dtype is None else DType.of(operation.dtype).name,
             "shape": None if operation.shape is None else list(operation.shape),
             "validate_shape": None if operation.validate_shape else False,
         }
     return {key: value for key, value in step.items() if value is not None}
+
+
+def _plain_or_array(value: Any) -> Any:
+    return to_array(value) if is_typed(value) else value

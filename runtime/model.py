@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy.typing as npt
 
-from ..tensor import DType, InvalidArgumentError, Operation, Source, TensorSpec
+from ..loader.live import source_of
+from ..tensor import DType, InvalidArgumentError, Operation, TensorSpec
 from ..tensor.choice import Choice, Globs, Renames
 from ..tensor.dtypes import Array
-from ..tensor.memory import as_source
 from ..tensor.selection import Selection, SliceLike
 from ..tensor.source import Progress, about
 from ._future import TensorFuture, settle
@@ -120,11 +120,11 @@ class Model(Writer[int]):
     @abstractmethod
     def add_version(
         self,
-        source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        source: str | os.PathLike[str] | Any = None,
         *,
         progress: Progress | None = None,
     ) -> int:
-        """Import a path, a Source, arrays by name, or nothing, and return the version's number.
+        """Import a path, anything that `push` takes, or nothing, and return the version's number.
 
         That is this model's `version` if it has one, else the next.
         """
@@ -143,7 +143,7 @@ class Model(Writer[int]):
 
     def push(
         self,
-        source: Source | Mapping[str, Any],
+        source: Any,
         *,
         message: str = "",
         set_label: str | None = None,
@@ -154,13 +154,14 @@ class Model(Writer[int]):
     ) -> int:
         """Make the variables equal those of `source` in one commit, sending only what differs.
 
+        That is a Source, a mapping or a pytree of arrays, or a Keras or PyTorch model.
         `only` and `skip` take globs. `rename` maps regular expressions to replacements, to turn
         names in `source` into the model's. One error lists every name, dtype and shape that does
         not match, and every constant or asset in which two graphs differ.
         """
         choice = Choice.of(only, skip, rename)
         with self.snapshot() as target:
-            operations = plan_push(as_source(source), target, choice, progress)
+            operations = plan_push(source_of(source), target, choice, progress)
         if not operations and not set_label:
             return target.revision
         return self.commit(

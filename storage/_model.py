@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple
-from typing import Any
+from typing import Any, cast
 
 from fastcrc import crc32
 
 from .. import loader
+from ..loader.live import source_of
 from ..runtime import Changes, Model, Revision, Snapshot
 from ..runtime.model import WAIT_SECONDS, part_of
 from ..runtime.registry import Registry
@@ -17,7 +18,6 @@ from ..tensor import DeadlineExceededError, InvalidArgumentError, Operation, Out
 from ..tensor.buffers import Hasher, to_buffer
 from ..tensor.dtypes import Array
 from ..tensor.evaluation import Edit, evaluate
-from ..tensor.memory import as_source
 from ..tensor.selection import SliceLike
 from ..tensor.source import Progress, about
 from ..tensor.values import is_typed, to_array
@@ -188,14 +188,14 @@ class StoredModel(Model):
 
     def add_version(
         self,
-        source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        source: str | os.PathLike[str] | Any = None,
         *,
         progress: Progress | None = None,
     ) -> int:
         with ExitStack() as opened:
             if isinstance(source, str | os.PathLike):
-                source = opened.enter_context(loader.open(source, mmap=False))
-            values = as_source({} if source is None else source)
+                source = opened.enter_context(loader.open(cast(str, source), mmap=False))
+            values = source_of({} if source is None else source)
             return import_version(self.catalog, self.address, values, Arrival(), progress).version
 
     def delete(self) -> None:

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from varhouse import loader
+from varhouse.loader.live import source_of
 from varhouse.storage import Store
 from varhouse.tensor import MismatchError, VarhouseWarning, diff
 
@@ -134,7 +135,7 @@ class Builder:
                 weight.assign((rng.uniform(0.2, 1, weight.shape) * scale_of(dtype)).astype(dtype))
 
     def save(self, folder):
-        """Write each format that this Keras can write this model in."""
+        """The model in each format that this Keras can write it in, and live, by a label."""
         folder.mkdir()
         model, is_keras3 = self.model, hasattr(self.model, "quantize")
         model.save_weights(str(folder / "only.weights.h5"))
@@ -142,12 +143,13 @@ class Builder:
         if is_keras3:
             model.export(str(folder / "saved"), verbose=False)
         else:
-            model.save(str(folder / "saved"), save_traces=False)
+            with_traces = self.rng.random() < 0.3  # They are slow.
+            model.save(str(folder / "saved"), save_traces=with_traces)
         if self.style != "subclassed":
             model.save(str(folder / "legacy.h5"))
         elif not is_keras3:
             model.save_weights(str(folder / "legacy.h5"))
-        return sorted(folder.iterdir())
+        return {path.name: path for path in sorted(folder.iterdir())} | {"live": model}
 
 
 def scale_of(dtype):
@@ -211,7 +213,7 @@ def judge(keras, seed, folder):
     counts, faults = Counter(models=1), []
     old = Builder(keras, seed)
     old.randomize(1)
-    old_files = old.save(folder / "old")
+    old_forms = old.save(folder / "old")
     rng = random.Random(f"variant {seed}")
     variant = {
         "renumbered": rng.choice([0, 1, 1, 7]),
@@ -220,39 +222,40 @@ def judge(keras, seed, folder):
     }
     new = Builder(keras, seed, **variant)
     new.randomize(2)
-    new_files = new.save(folder / "new")
+    new_forms = new.save(folder / "new")
     wanted = np.asarray(new.model(new.inputs))
 
-    for built, files in ((old, old_files), (new, new_files)):
+    for built, forms in ((old, old_forms), (new, new_forms)):
         by_name = {}
         for weight in built.weights:
             by_name.setdefault(name_of(weight), set()).add(fingerprint(weight.numpy()))
-        for path in files:
-            with loader.open(path) as source:
+        for label, form in forms.items():
+            with opened(form) as source:
                 for name in by_name.keys() & set(source):
                     counts["names"] += 1
                     if fingerprint(source[name]) not in by_name[name]:
-                        faults.append(f"{name} in {path.name} gives another weight")
+                        faults.append(f"{name} in {label} gives another weight")
 
-    for first, second in itertools.combinations(old_files, 2):
-        with loader.open(first) as a, loader.open(second) as b:
+    for first, second in itertools.combinations(old_forms, 2):
+        with opened(old_forms[first]) as a, opened(old_forms[second]) as b:
             found = diff(a, b, roles=["weight"])
         counts["saved twice: " + ("unpaired" if found else "equal")] += 1
         if found.changed:
-            faults.append(f"{first.name} and {second.name} are paired wrongly")
+            faults.append(f"{first} and {second} are paired wrongly")
         elif found:
-            counts[f"  unpaired {seed}: {first.name} {second.name}"] += 1
+            counts[f"  unpaired {seed}: {first} {second}"] += 1
 
     # A value tells which of the old model's weights a stored variable is.
     weights = {fingerprint(weight.numpy()): weight for weight in old.weights}
     with Store.open(folder / "store") as store:
-        for target in old_files:
-            model = store.model(target.stem.replace(".", "-"))
-            model.add_version(target)
+        models = {label: store.model(label.replace(".", "-")) for label in old_forms}
+        for label, model in models.items():
+            model.add_version(old_forms[label])
+        for target, model in models.items():
             with model.snapshot() as imported:
                 stored = {name: weights.get(fingerprint(imported[name])) for name in imported}
-            for path in new_files:
-                outcome = push(model, path)
+            for label, form in new_forms.items():
+                outcome = push(model, form)
                 if outcome != "refused":
                     for name, weight in stored.items():
                         if weight is not None:
@@ -261,15 +264,21 @@ def judge(keras, seed, folder):
                     outcome += ", right" if is_right else ", wrong"
                     model.revert(imported.revision)
                 counts[f"push: {outcome}"] += 1
-                if outcome == "pushed, wrong":
-                    faults.append(f"{path.name} onto {target.name} predicts otherwise")
+                # Keras 2 keeps only positions in these files, so two of them tell nothing more.
+                is_blind = label == target == "only.weights.h5" and outcome.startswith("warned")
+                if outcome.endswith("wrong") and not is_blind:
+                    faults.append(f"{label} onto {target} predicts otherwise ({outcome})")
                 elif outcome == "refused":
-                    counts[f"  refused {seed}: {path.name} onto {target.name}"] += 1
+                    counts[f"  refused {seed}: {label} onto {target}"] += 1
     return counts, [f"seed {seed}, {old.style}, {variant}: {fault}" for fault in faults]
 
 
-def push(model, path):
-    with loader.open(path) as source, warnings.catch_warnings(record=True) as caught:
+def opened(form):
+    return loader.open(form) if isinstance(form, Path) else source_of(form)
+
+
+def push(model, form):
+    with opened(form) as source, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", VarhouseWarning)
         try:
             model.push(source)

@@ -1,0 +1,64 @@
+"""Nested containers of arrays, with each array under its path."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+from ...tensor import InvalidArgumentError, MismatchError, TooLargeError
+from ...tensor.values import is_typed
+
+_MAX_DEPTH = 100
+
+Children = Iterable[tuple[object, Any]]
+
+
+def flattened(tree: Any) -> dict[str, Any]:
+    """The leaves by their paths, joined with `/`. As in JAX, None is no leaf."""
+    if _children(tree) is None:
+        raise InvalidArgumentError(
+            "expected a mapping or a pytree of arrays, a Source, or a Keras or PyTorch model, "
+            f"found {type(tree).__name__}; open a file with `loader.open`"
+        )
+    leaves: dict[str, Any] = {}
+    _add_leaves(tree, (), leaves)
+    return leaves
+
+
+def _add_leaves(node: Any, path: tuple[str, ...], leaves: dict[str, Any]) -> None:
+    if len(path) > _MAX_DEPTH:
+        raise TooLargeError(f"{path[0]!r} nests over {_MAX_DEPTH} deep; does it contain itself?")
+    children = _children(node)
+    if children is not None:
+        for key, child in children:
+            _add_leaves(child, (*path, str(key)), leaves)
+    elif node is not None:
+        name = "/".join(path)
+        if name in leaves:
+            raise MismatchError.of([(name, "two paths spell this name; change a key")])
+        leaves[name] = node
+
+
+def _children(node: Any) -> Children | None:
+    """What a container holds, by key. None for a leaf."""
+    if is_typed(node):
+        return None
+    if isinstance(node, Mapping):
+        return cast(Mapping[object, Any], node).items()
+    if hasattr(node, "_asdict"):
+        return node._asdict().items()
+    if isinstance(node, list | tuple):
+        items = cast(list[Any], node)
+        is_plain_value = bool(items) and all(isinstance(item, int | float | str) for item in items)
+        return None if is_plain_value else enumerate(items)
+    return _registered_children(node)
+
+
+def _registered_children(node: Any) -> Children | None:
+    """The leaves inside a class that was registered with JAX."""
+    jax = sys.modules.get("jax")
+    if jax is None or node is None:
+        return None
+    leaves = jax.tree_util.tree_leaves_with_path(node)
+    if len(leaves) == 1 and leaves[0][1] is node:
+        return None
+    return [(jax.tree_util.keystr(path, simple=True, separator="/"), leaf) for path, leaf in leaves]
