@@ -20,10 +20,11 @@ from ..tensor.delta import SharedArray
 from ..tensor.dtypes import Array
 from ..tensor.selection import Selection
 from ..tensor.variables import Variables
+from ._catching_up import Feed
+from .forks import on_fork
 from .records import Change, Changes
 
 _log = logging.getLogger("varhouse")
-_POLL_SECONDS = 1.0  # Also the longest that `close` waits for an idle poll.
 _LONGEST_PAUSE = 2.0
 _PASSING = (
     UnavailableError,
@@ -39,48 +40,74 @@ class Mirror:
 
     It reconnects by itself. When no deltas lead to the newest revision, it starts over
     from whole values, logs why, and counts that in `resets`.
+
+    Threads may share it; only its own thread changes its state. In a forked child it goes on from
+    the parent's state, with a new thread, when it is first used there.
     """
 
-    def __init__(self, snapshot: Callable[[int], Source], changes: Callable[..., Changes]) -> None:
-        self._snapshot, self._changes = snapshot, changes
+    def __init__(
+        self,
+        snapshot: Callable[[int], Source],
+        changes: Callable[..., Changes],
+        read_many: Callable[..., list[Array]] | None = None,
+    ) -> None:
+        self._snapshot, self._changes, self._read_many = snapshot, changes, read_many
         self._changed = threading.Condition()
         self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._has_polled = True
+        """False in a forked child, until its own thread has asked what is new."""
+        self._is_half_applied = False
         self._values: dict[str, SharedArray] = {}
         self._changed_at: dict[str, int] = {}
         self._variables = Variables()
         self._store: str | None = None
-        self._version = self.revision = self.resets = 0
+        self._version = self._revision = self.resets = 0
         self._setback: Exception | None = None
         self._fatal: Exception | None = None
-        self._advance(changes(0))  # Here, so that a wrong name or token raises at once.
-        self._thread = threading.Thread(target=self._follow, name="varhouse-follow", daemon=True)
-        self._thread.start()
+        feed = Feed(changes, read_many, self._closed)
+        try:
+            self._advance(feed, changes(0))  # Here, so that a wrong name or token raises at once.
+        except OutOfRangeError:  # The feed now reads in a way that cannot expire.
+            self._advance(feed, changes(0))
+        on_fork(child=self._forget_parent)
+        self._start(feed)
+
+    @property
+    def revision(self) -> int:
+        """The revision that the mirror has reached."""
+        self._resume()
+        return self._revision
 
     def wait(self, revision: int = 0, timeout: float = 30.0) -> Source:
         """The mirror's state, once that is `revision` or later. What it returns never changes.
 
         While you hold the result, a variable is copied before it is updated.
         """
+
+        def has_arrived() -> bool:
+            return self._has_polled and self._revision >= max(revision, 1)
+
+        self._resume()
         with self._changed:
-            self._changed.wait_for(
-                lambda: self.revision >= revision or self._closed.is_set(), timeout
-            )
+            self._changed.wait_for(lambda: has_arrived() or self._closed.is_set(), timeout)
             if self._closed.is_set():
                 raise self._fatal or FailedPreconditionError("the mirror is closed")
-            if self.revision < revision:
+            if not has_arrived():
                 cause = f"; the last attempt failed: {self._setback}" if self._setback else ""
                 raise DeadlineExceededError(
-                    f"after {timeout:g} s the mirror is at revision {self.revision}, "
-                    f"not {revision}{cause}"
+                    f"after {timeout:g} s the mirror is at revision {self._revision}, "
+                    f"not {revision or 'the newest'}{cause}"
                 )
             values = {name: value.lease() for name, value in self._values.items()}
             view = _View(self._variables, values, dict(self._changed_at))
-            view.version, view.revision = self._version, self.revision
+            view.version, view.revision = self._version, self._revision
             return view
 
     def close(self) -> None:
         self._stop(None)
-        self._thread.join()
+        if self._thread is not None:
+            self._thread.join()
 
     def __enter__(self) -> Self:
         return self
@@ -95,22 +122,51 @@ class Mirror:
                 self._closed.set()
                 self._changed.notify_all()
 
-    def _follow(self) -> None:
+    def _start(self, feed: Feed) -> None:
+        self._thread = threading.Thread(
+            target=self._follow, args=(feed,), name="varhouse-follow", daemon=True
+        )
+        self._thread.start()
+
+    def _forget_parent(self) -> None:
+        was_closed = self._closed.is_set()
+        self._changed, self._closed = threading.Condition(), threading.Event()
+        if was_closed:
+            self._closed.set()
+        self._thread, self._has_polled = None, False
+        if self._is_half_applied:
+            self._values, self._changed_at, self._variables = {}, {}, Variables()
+            self._store, self._revision, self._is_half_applied = None, 0, False
+
+    def _resume(self) -> None:
+        if self._thread is None:
+            with self._changed:
+                if self._thread is None:  # pyright: ignore[reportUnnecessaryComparison]
+                    self._start(Feed(self._changes, self._read_many, self._closed))
+
+    def _follow(self, feed: Feed) -> None:
         pause = 0.0
         while not self._closed.wait(pause):
             try:
-                self._advance(
-                    self._changes(self.revision, store=self._store, timeout=_POLL_SECONDS)
-                )
+                if self._has_polled:
+                    changes = feed.after(self._revision, self._store)
+                else:
+                    changes = self._changes(self._revision, store=self._store, timeout=0)
+                self._advance(feed, changes)
                 pause, self._setback = 0.0, None
             except _PASSING as error:
                 pause, self._setback = min(pause * 2 + 0.05, _LONGEST_PAUSE), error
             except Exception as error:
                 self._stop(error)
+            if not self._has_polled:
+                with self._changed:
+                    self._has_polled = True
+                    self._changed.notify_all()
 
-    def _advance(self, changes: Changes) -> None:
-        steps = self._start_over(changes) if changes.reset else changes.changes
+    def _advance(self, feed: Feed, changes: Changes) -> None:
+        steps = self._start_over(feed, changes) if changes.reset else changes.changes
         with self._changed:
+            self._is_half_applied = True
             try:
                 self._apply(steps)
             except BaseException as error:  # Out of memory, say: let nobody see half of it.
@@ -120,20 +176,24 @@ class Mirror:
                 self.resets += 1
                 _log.warning("the mirror started over: %s", changes.reset)
             self._store, self._version = changes.store, changes.version
-            self.revision = changes.revision
+            self._revision = changes.revision
+            self._is_half_applied = False
             self._changed.notify_all()
 
-    def _start_over(self, changes: Changes) -> list[Change]:
+    def _start_over(self, feed: Feed, changes: Changes) -> list[Change]:
         """The steps to `changes.revision`, read whole. What is known to be unchanged stays."""
-        is_later = changes.store == self._store and changes.revision > self.revision
+        is_later = changes.store == self._store and changes.revision > self._revision
         with self._snapshot(changes.revision) as source:
             gone = set(self._values).difference(source.variables)
             steps = [Change(name, changes.revision, None) for name in gone]
-            for name, info in source.variables.items():
-                if self._closed.is_set():
-                    raise FailedPreconditionError("the mirror is closed")
-                if not is_later or source.changed_at(name) != self._changed_at.get(name):
-                    steps.append(Change(name, source.changed_at(name), info, value=source[name]))
+            stale = [
+                name
+                for name in source.variables
+                if not is_later or source.changed_at(name) != self._changed_at.get(name)
+            ]
+            for name, value in zip(stale, feed.values(source, changes, stale), strict=True):
+                info = source.variables[name]
+                steps.append(Change(name, source.changed_at(name), info, value=value))
         return steps
 
     def _apply(self, steps: list[Change]) -> None:

@@ -202,7 +202,7 @@ class Model(Writer[int]):
 
     def follow(self) -> Mirror:
         """Keep a local copy of every variable current, until the mirror is closed."""
-        return Mirror(self.snapshot, self.changes)
+        return Mirror(self.snapshot, self.changes, self.read_many)
 
     def _submit(self, operation: Operation) -> int:
         return self.commit([operation])

@@ -4,7 +4,6 @@ Worker threads start when there is work and end when there is none. Background l
 all of them, so an awaited load starts at once.
 """
 
-import os
 import threading
 import weakref
 from collections import OrderedDict, deque
@@ -15,6 +14,8 @@ from typing import Any, NamedTuple
 
 from ..tensor import FailedPreconditionError
 from ._future import VariableKey, settle
+from .forks import on_fork
+from .machine import memory_limit
 
 _WORKERS = 8
 BACKGROUND_WORKERS = 2
@@ -52,19 +53,24 @@ class Registry:
     """Shared by the snapshots of one store or client. Every method is thread-safe."""
 
     def __init__(self, budget: int | None = None) -> None:
-        """`budget` defaults to a quarter of the machine's memory."""
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self.budget = memory // 4 if budget is None else budget
-        self._changed = threading.Condition()
+        """`budget` defaults to a quarter of the memory that this process may use."""
+        self.budget = memory_limit() // 4 if budget is None else budget
         self._cache: OrderedDict[Key, _Entry] = OrderedDict()
+        self._abandoned = weakref.WeakSet[object]()
+        self._closed = False
+        self.hits = self.misses = 0
+        self._start_idle()
+        on_fork(child=self._start_idle)
+
+    def _start_idle(self) -> None:
+        """A forked child keeps the cache, but has none of the threads that were loading."""
+        self._changed = threading.Condition()
         self._loads: dict[Key, _Load] = {}
         self._awaited: deque[_Load] = deque()
         self._background: deque[_Load] = deque()
         self._working: set[threading.Thread] = set()
         self._retired: list[threading.Thread] = []
-        self._abandoned = weakref.WeakSet[object]()
-        self._closed = False
-        self.cached_bytes = self.hits = self.misses = 0
+        self.cached_bytes = sum(entry.size for entry in self._cache.values())
 
     def cached(self, key: Key) -> Any:
         """The value, or None."""

@@ -15,6 +15,7 @@ from varhouse.tensor import (
     DeadlineExceededError,
     FailedPreconditionError,
     NotFoundError,
+    OutOfRangeError,
     UnauthenticatedError,
 )
 
@@ -133,6 +134,39 @@ def test_after_clean_up_it_starts_over_and_reads_only_what_changed(tmp_path, val
 
             assert_mirrors(mirror.wait(revision), model)
             assert (mirror.resets, watched[1].log) == (1, [("table", None)])
+
+
+def test_a_follower_that_is_slower_than_the_window_catches_up(tmp_path, values, caplog):
+    polled = []
+    with Store.open(tmp_path, keep_revisions=1, keep_seconds=0) as store:
+        model = store.model("m")
+        model.add_version(values)
+
+        def snapshot(revision):
+            def expired(info, selection):
+                raise OutOfRangeError(f"revision {revision} has expired")
+
+            found = model.snapshot(revision)
+            found._read = expired
+            return found
+
+        def changes(since, **options):
+            found = model.changes(since, **options)
+            polled.append(found.revision)
+            return found
+
+        def read_many(names, revision):
+            """Takes three steps of the trainer, after each of which the one before is gone."""
+            found = model.read_many(names, revision=revision)
+            for row in range(3):
+                newest = model.add("table", 1, indices=[row])
+                eventually(lambda newest=newest: newest in polled)
+                store.gc()
+            return found
+
+        with Mirror(snapshot, changes, read_many) as mirror:
+            assert_mirrors(mirror.wait(4), model)
+            assert (mirror.resets, "--keep-seconds" in caplog.text) == (0, True)
 
 
 def test_a_mirror_outlives_its_server(tmp_path, values):

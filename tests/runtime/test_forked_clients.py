@@ -1,0 +1,94 @@
+"""Data loaders fork. A client, its mirrors and its futures work in the child, or say why not."""
+
+import multiprocessing
+import threading
+
+import pytest
+
+from varhouse.tensor import FailedPreconditionError
+from varhouse.tensor.delta import SharedArray
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+
+@pytest.fixture
+def model(open_house, values):
+    model = open_house("client")()
+    model.add_version(values)
+    return model
+
+
+def forked(check):
+    """Runs `check` in a child, and returns what waits for its success."""
+    child = multiprocessing.get_context("fork").Process(target=check)
+    child.start()
+
+    def succeeded():
+        child.join(30)
+        child.kill()
+        return child.exitcode == 0
+
+    return succeeded
+
+
+def test_a_mirror_is_current_in_the_child_and_goes_on_in_both(model):
+    def check():
+        model.assign("step", 5)
+        assert mirror.wait()["step"] == 5
+        assert mirror.wait(model.assign("step", 6))["step"] == 6
+        assert mirror.resets == 0
+        mirror.close()
+
+    with model.follow() as mirror:
+        assert forked(check)()
+        assert mirror.wait(model.add("step", 1))["step"] == 7
+
+
+def test_a_fork_in_the_middle_of_an_update_shows_no_half_of_it(model, values, monkeypatch):
+    halfway, go_on, apply = threading.Event(), threading.Event(), SharedArray.apply
+
+    def pausing(*arguments):
+        apply(*arguments)
+        halfway.set()
+        go_on.wait(30)
+
+    def check():
+        monkeypatch.undo()
+        state = mirror.wait()
+        assert (state.revision, state["step"]) == (2, 5)
+        assert (state["table"][3] == values["table"][3] + 1).all()
+
+    monkeypatch.setattr(SharedArray, "apply", pausing)
+    with model.follow() as mirror:
+        with model.transaction() as t:
+            t.add("table", 1, indices=[3])
+            t.assign("step", 5)
+        assert halfway.wait(30)
+        succeeded = forked(check)
+        go_on.set()
+        assert succeeded()
+
+
+def test_a_load_in_flight_fails_in_the_child_and_can_be_asked_for_again(model, values, watch):
+    def check():
+        for pending in (loading, prefetching, waiting):
+            with pytest.raises(FailedPreconditionError, match="before the process forked"):
+                pending.result(20)
+        assert loaded.result() == values["step"]
+        assert (model.snapshot().load_variable("table")[1].result(20) == values["table"]).all()
+        snapshot.close()
+
+    with model.snapshot() as snapshot:
+        _, loaded = snapshot.load_variable("step")
+        loaded.result()
+        reads = watch(snapshot)
+        reads.held.add("table")
+        _, loading = snapshot.load_variable("table")
+        reads.begun(1)
+        prefetching, waiting = snapshot.prefetch(), model.load_variable("step", min_revision=2)
+        succeeded = forked(check)
+        reads.let_go()
+        assert succeeded()
+        assert (loading.result() == values["table"]).all()
+        model.assign("step", 1)
+        assert waiting.result(20) == 1
