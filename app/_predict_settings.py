@@ -19,6 +19,9 @@ class PredictSettings(BaseSettings):
     model_config_file_poll_wait_seconds: float = Field(
         0, ge=0, description="how often that file is read again; 0 for never"
     )
+    monitoring_config_file: OptionalPath = Field(
+        None, description="TensorFlow Serving's file that names a second path for metrics"
+    )
 
     preload: bool = Field(
         True,

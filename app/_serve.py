@@ -15,6 +15,7 @@ from .. import loader
 from ..tensor import InvalidArgumentError, UnavailableError
 from . import _logs
 from ._heap import share_arenas
+from ._monitoring import monitoring_path
 from ._predict_options import predict_options
 from ._settings import Settings
 from ._workers import allow_many_connections, exit_if_stuck, run_workers
@@ -50,6 +51,7 @@ def serve(settings: Settings, notes: Sequence[str] = ()) -> None:
             loader.open(model.path, mmap=False).close()
     anonymous = Access(settings).identify(Caller(authorization=None, is_local=True)).role
     _check_certificate(settings)
+    monitoring_path(settings)
     allow_many_connections()
     with _listen(settings) as listener:
         settings = grpc_server.settle(settings, warnings.append)

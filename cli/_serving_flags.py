@@ -10,7 +10,6 @@ _OWN_SESSION = "sessions are configured only by the two parallelism flags"
 _RETRIES = "a failed version is tried again when its files change, and every minute"
 _NOT_HONOURED = {
     "enable-profiler": "there is no profiler service",
-    "monitoring-config-file": "metrics are always at /metrics, under other names",
     "rest-api-enable-cors-support": "no CORS headers are sent; add them in a proxy",
     "max-num-load-retries": _RETRIES,
     "load-retry-interval-micros": _RETRIES,

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Generator
 from contextlib import contextmanager
+from urllib.parse import unquote
 
 from ..tensor import InvalidArgumentError, Source
 from ._client import Client
@@ -29,8 +30,9 @@ def revision_at(
         )
     version = int(match["version"]) if match["version"] else None
     revision = int(match["revision"]) if match["revision"] else None
+    label = unquote(match["label"]) if match["label"] else None
     with _client(match["server"], token, ca_file) as client:
-        yield client.model(match["name"], version=version, label=match["label"]), revision
+        yield client.model(unquote(match["name"]), version=version, label=label), revision
 
 
 def _client(server: str, token: str | None, ca_file: CaFile) -> Client:

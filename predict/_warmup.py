@@ -11,7 +11,13 @@ from google.protobuf.message import DecodeError
 from ..loader.files import contents
 from ..loader.tensorflow.table import crc32c, mask
 from ..loader.tensorflow.tensor_proto import known_dtype, known_shape, proto_chunks
-from ..tensor import FailedPreconditionError, InvalidArgumentError, Source, VarhouseError
+from ..tensor import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    Source,
+    UnimplementedError,
+    VarhouseError,
+)
 from ..tensor.dtypes import Array
 from ._engine import Engine
 from ._examples import example_inputs, serialize_input
@@ -26,7 +32,7 @@ _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 
 
 def warm_up(engine: Engine, source: Source, iterations: int) -> int:
-    """Return how many requests ran. Signatures that write are left out: they would commit."""
+    """Return how many requests ran. Signatures that write, or are not served, are left out."""
     if not iterations or WARMUP_FILE not in source.attachments:
         return 0
     ran, number = 0, 1
@@ -34,10 +40,9 @@ def warm_up(engine: Engine, source: Source, iterations: int) -> int:
         records = _records(memoryview(contents(source.attachments[WARMUP_FILE])))
         for record in islice(records, _MAX_RECORDS):
             for signature, inputs in _requests(engine, record):
-                if not signature.writes:
-                    for _ in range(iterations):
-                        engine.run(signature, [inputs])
-                    ran += 1
+                for _ in range(iterations):
+                    engine.run(signature, [inputs])
+                ran += 1
             number += 1
         if next(records, None) is not None:
             raise InvalidArgumentError(f"the limit is {_MAX_RECORDS} records")
@@ -70,15 +75,18 @@ def _requests(engine: Engine, record: memoryview) -> Iterator[tuple[LoadedSignat
     if not (kind := log.WhichOneof("kind")):
         raise InvalidArgumentError("it is no predict, classify, regress or multi-inference log")
     request = getattr(log, kind).request
-    if kind == "predict_log":
-        signature = engine.signature(request.model_spec.signature_name)
-        inputs = {alias: _array(alias, proto) for alias, proto in request.inputs.items()}
-        yield signature, signature.accept(inputs)
-        return
-    examples = serialize_input(request.input)
     for task in request.tasks if kind == "multi_inference_log" else [request]:
-        signature = engine.signature(task.model_spec.signature_name)
-        yield signature, example_inputs(signature, examples)
+        try:
+            signature = engine.signature(task.model_spec.signature_name)
+        except UnimplementedError:  # TensorFlow would run it, so the record is sound.
+            continue
+        if signature.writes:  # It would commit.
+            continue
+        if kind == "predict_log":
+            inputs = {alias: _array(alias, proto) for alias, proto in request.inputs.items()}
+            yield signature, signature.accept(inputs)
+        else:
+            yield signature, example_inputs(signature, serialize_input(request.input))
 
 
 def _array(alias: str, proto: Any) -> Array:

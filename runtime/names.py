@@ -4,14 +4,14 @@ import re
 
 from ..tensor import InvalidArgumentError
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._@+-]{0,127}")
 
 
 def check_name(kind: str, name: str) -> None:
     if not _NAME.fullmatch(name):
         raise InvalidArgumentError(
-            f"{name[:200]!r} cannot name a {kind}: use up to 128 letters, digits, '.', '_' and "
-            "'-', starting with a letter or digit"
+            f"{name[:200]!r} cannot name a {kind}: use up to 128 letters, digits and any of "
+            "._-@+, starting with a letter, a digit or _"
         )
 
 

@@ -145,8 +145,10 @@ def _bytes(item: Any) -> bytes:
             return item.encode()
         match item:
             case {"b64": str(text)} if item == {"b64": text}:
-                # Wrapped lines and the URL-safe alphabet are both how people encode.
-                return base64.b64decode("".join(text.split()), altchars=b"-_", validate=True)
+                # People wrap lines, and TensorFlow writes the URL-safe alphabet with no padding.
+                digits = "".join(text.split())
+                padding = "=" * (-len(digits) % 4)
+                return base64.b64decode(digits + padding, altchars=b"-_", validate=True)
             case _:
                 pass
     except (binascii.Error, ValueError) as error:

@@ -28,3 +28,16 @@ async def ready(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
     return Response(await health.metrics(request.call), media_type=CONTENT_TYPE_LATEST)
+
+
+def monitoring_routes(path: str | None) -> Routes:
+    """The route that `monitoring_config_file` asks for, if it asks for one."""
+
+    async def monitoring(request: Request) -> Response:
+        """Prometheus metrics, where TensorFlow Serving's monitoring file puts them."""
+        return Response(await health.monitoring(request.call), media_type=CONTENT_TYPE_LATEST)
+
+    found = Routes()
+    if path is not None:
+        found.add("GET", path, health.monitoring)(monitoring)
+    return found

@@ -14,7 +14,7 @@ from fastapi.security import HTTPBearer
 from ...wire.schemas import Error
 from ._routing import Endpoint
 
-_NAME = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
+_NAME = Annotated[str, Path(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._@+-]*$", max_length=128)]
 _PATH_TYPES = {"model": _NAME, "label": _NAME, "version": Annotated[int, Path(ge=0)]}
 _BEARER = Security(HTTPBearer(auto_error=False))
 

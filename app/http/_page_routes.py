@@ -10,7 +10,9 @@ from importlib.resources.abc import Traversable
 from starlette.responses import Response
 
 from ...tensor import NotFoundError
+from . import _kserve
 from ._request import Request
+from ._responses import json_response
 from ._routing import Routes
 
 routes = Routes()
@@ -56,8 +58,11 @@ def _file(name: str, policy: str = _PAGE_POLICY) -> Response:
 
 @routes.add("GET", "/", None)
 async def page(request: Request) -> Response:
-    """The web page."""
-    return _file("index.html")
+    """The web page. KServe's client, which asks here whether the server lives, is told that."""
+    is_probe = _kserve.is_from_kserve(request)
+    response = json_response({"status": "alive"}) if is_probe else _file("index.html")
+    response.headers.update(_kserve.VARY)
+    return response
 
 
 @routes.add("GET", "/docs", None)

@@ -10,7 +10,7 @@ from ...wire import serving
 from ...wire.binary import JSON, Body
 from ...wire.schemas import NewestQuery, Query, WaitQuery
 from ..service import models, predictions
-from . import _bodies
+from . import _bodies, _kserve
 from ._openapi import headers
 from ._request import Request
 from ._responses import body_response, json_response
@@ -114,12 +114,19 @@ def _signature_json(name: str, data: bytes) -> dict[str, Any]:
 async def status(request: Request) -> Response:
     """List the versions and their states, as TensorFlow Serving does."""
     request.query(Query)
+    versions = await models.status(request.call)
     listed = [
         {
             "version": str(found.version),
             "state": found.state,
             "status": {"error_code": found.code, "error_message": found.message},
         }
-        for found in await models.status(request.call)
+        for found in versions
     ]
-    return json_response({"model_version_status": listed})
+    answer: dict[str, Any] = {"model_version_status": listed}
+    if _kserve.is_from_kserve(request):
+        is_ready = any(found.state == "AVAILABLE" and found.code == "OK" for found in versions)
+        answer |= {"name": request.call.address.model, "ready": is_ready}
+    response = json_response(answer)
+    response.headers.update(_kserve.VARY)
+    return response

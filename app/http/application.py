@@ -14,6 +14,7 @@ from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...tensor import InvalidArgumentError, NotFoundError
+from .._monitoring import monitoring_path
 from ..service.core import Service
 from ..service.owner import Owner
 from . import (
@@ -57,7 +58,8 @@ def http_app(
         async with owner.running() as service, beside(service):
             yield
 
-    endpoints = [endpoint for module in _MODULES for endpoint in module.routes]
+    endpoints = list(_health_routes.monitoring_routes(monitoring_path(owner.settings)))
+    endpoints += [endpoint for module in _MODULES for endpoint in module.routes]
     app = _App(
         routes=[Route(e.path, Runner(e, owner), methods=[e.method]) for e in endpoints],
         middleware=[Middleware(BrowserGuard, owner.settings)],

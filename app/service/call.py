@@ -57,6 +57,7 @@ class Call:
         self._began = time.perf_counter()
         self._grant: Grant | None = None
         self._deadline: float | None = None
+        self._failure: str | None = None
 
     @property
     def grant(self) -> Grant:
@@ -137,6 +138,11 @@ class Call:
 
     def explain(self, error: Exception) -> VarhouseError:
         """What to tell the caller of a failure. One that is the server's own is logged."""
+        failure = self._as_told(error)
+        self._failure = failure.code
+        return failure
+
+    def _as_told(self, error: Exception) -> VarhouseError:
         if isinstance(error, MemoryError):
             return ResourceExhaustedError("the server is out of memory")
         if not isinstance(error, VarhouseError):
@@ -153,6 +159,10 @@ class Call:
         self.service.limits.give_back(self.held)
         self.held = 0
         self.service.metrics.count_request(self.route, status, seconds)
+        if hasattr(self, "address"):
+            code = self._failure or ("CANCELLED" if status == 499 else "OK")
+            version = None if self.answered_at is None else self.answered_at.version
+            self.service.metrics.by_model.count(self.route, self.address, version, code, seconds)
         if self.service.settings.access_log:
             caller = None if self._grant is None else self._grant.name
             fields = {"caller": caller, "status": status, "seconds": round(seconds, 6)}

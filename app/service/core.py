@@ -10,6 +10,7 @@ from typing import Any
 from ...predict.door import Predictor
 from ...storage.backend import Backend
 from ...tensor import ResourceExhaustedError, UnavailableError
+from .._monitoring import monitoring_path
 from .._predict_options import predict_options
 from .._settings import Settings
 from ..watch.config import ConfigPoller
@@ -58,7 +59,7 @@ class Service:
         parts.enter_context(self.access.followed())
         self.backend = open_backend(settings, settings.gc_interval)
         parts.callback(self.backend.close)
-        self.metrics = Metrics()
+        self.metrics = Metrics(serving_names=monitoring_path(settings) is not None)
         self.askers = parts.enter_context(closing(Threads("catalog", 32)))
         self.readers = parts.enter_context(closing(Threads("reads", 32)))
         self.computers = parts.enter_context(closing(Threads("encoding", 8)))

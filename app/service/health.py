@@ -43,6 +43,10 @@ async def metrics(call: Call) -> bytes:
     return await call.compute(call.service.metrics.render, models)
 
 
+monitoring = needs("predict")(metrics.run)
+"""The same, at the path of TensorFlow Serving's monitoring file, whose scrapers send no token."""
+
+
 @needs("predict", is_for_all_scopes=True)
 async def server_version(call: Call) -> str:
     return version("varhouse")

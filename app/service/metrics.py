@@ -10,24 +10,25 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from ...runtime import ModelInfo
+from .model_metrics import SECONDS, ModelMetrics
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """Names the folder through which several workers add up their counts."""
 
 _ROWS = tuple(1 << power for power in range(11))
-_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 
 
 class Metrics:
     """The counts of one service, which any thread may add to."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, serving_names: bool = False) -> None:
         registry = self._registry = CollectorRegistry()
+        self.by_model = ModelMetrics(registry, serving_names=serving_names)
         self._requests = Counter(
             "varhouse_requests", "Answered requests", ["route", "status"], registry=registry
         )
         self._latency = Histogram(
-            "varhouse_request_seconds", "Latency", ["route"], registry=registry, buckets=_SECONDS
+            "varhouse_request_seconds", "Latency", ["route"], registry=registry, buckets=SECONDS
         )
         self._commits = Counter("varhouse_commits", "Commits", ["model"], registry=registry)
         self._batches = Histogram(

@@ -20,7 +20,7 @@ from .._settings import Role
 _log = logging.getLogger("varhouse")
 _TOKEN = re.compile(r"[!-~]+")
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}")
-_GLOB = re.compile(r"[A-Za-z0-9._*?!\[\]-]+")
+_GLOB = re.compile(r"[A-Za-z0-9._@+*?!\[\]-]+")
 _LONGEST_NAME = 128
 _MAX_FILE_BYTES = 64 << 20
 _POLL_SECONDS = 0.25

@@ -11,7 +11,8 @@ from support import assert_same
 from support.servers import RECOMMENDER
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from varhouse.tensor import DType, InvalidArgumentError, MismatchError, NotFoundError
+from varhouse.tensor import DType, InvalidArgumentError, MismatchError, NotFoundError, TensorSpec
+from varhouse.wire.inference import decode_raw
 
 IN_PROTOCOL = ("bool", "int8", "uint16", "uint32", "uint64", "float16", "float64", "string")
 DTYPES = (*IN_PROTOCOL, "bfloat16", "complex64", "qint8")
@@ -53,6 +54,44 @@ def test_health_and_metadata(client, upload):
         "inputs": [{"name": "item", "datatype": "INT64", "shape": [-1]}],
         "outputs": [{"name": "score", "datatype": "FP32", "shape": [-1]}],
     }
+
+
+def test_config_and_index(client, upload):
+    name = upload(RECOMMENDER / "1").name
+    config = client.get_model_config(name, "1")
+    assert (config["name"], config["max_batch_size"]) == (name, 0)
+    assert config["input"] == [{"name": "item", "data_type": "TYPE_INT64", "dims": [-1]}]
+    entry = {"name": name, "version": "1", "state": "READY", "reason": ""}
+    assert entry in client.get_model_repository_index()
+
+
+def test_unknown_parameters_of_a_tensor_are_hints(server, zoo):
+    hint = {"parameters": {"content_type": "np", "team": 7}}
+    x = {"name": "x", "datatype": "FP32", "shape": [1], "data": [2]}
+    body = {"inputs": [x | hint], "outputs": [{"name": "y"} | hint]}
+    found = server.request("POST", f"/v2/models/{zoo.name}/infer", json=body).json()
+    assert found["outputs"][0]["data"] == [6]
+
+
+def test_a_raw_binary_request_takes_its_shape_from_the_signature(server, zoo):
+    def send(body):
+        headers = {"Inference-Header-Content-Length": "0"}
+        return server.request("POST", f"/v2/models/{zoo.name}/infer", body=body, headers=headers)
+
+    answer = send(np.float32([1, 2, 3]).tobytes())
+
+    length = int(answer.headers["Inference-Header-Content-Length"])
+    result = triton.InferResult.from_response_body(answer.data, header_length=length)
+    assert result.as_numpy("y").tolist() == [3, 6, 9]
+    assert "'x': expected 4 bytes" in send(bytes(7)).json()["error"]
+
+
+def test_a_raw_binary_request_is_one_string_or_has_one_unknown_size():
+    text, wide = TensorSpec("string", [None]), TensorSpec("uint8", [None, None])
+    assert decode_raw(memoryview(b"a\0"), {"x": text})["x"].tolist() == [b"a\0"]
+    for inputs in ({"x": wide}, {"x": text, "y": text}, {}):
+        with pytest.raises(InvalidArgumentError, match="send a JSON header"):
+            decode_raw(memoryview(b"ab"), inputs)
 
 
 @pytest.mark.parametrize("binary", [True, False])

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.servers import Server, command, eventually
 
+from varhouse.app import Settings
 from varhouse.predict.door import new_message
 
 CONFIG = """\
@@ -128,18 +129,24 @@ def test_the_old_version_answers_every_request_until_a_whole_new_one_does(server
     assert set(seen) == {1, 2}
 
 
-def test_warm_up_requests_are_replayed_and_a_failing_one_keeps_the_version_out(server, root, graph):
+def write_warm_up(folder, signature, **inputs):
     import tensorflow as tf
 
-    def add_version(number, alias):
-        log, staged = new_message("PredictionLog"), root / "warm" / "staged"
-        proto = tf.make_tensor_proto([1.0, 2.0]).SerializeToString()
+    log = new_message("PredictionLog")
+    log.predict_log.request.model_spec.signature_name = signature
+    for alias, value in inputs.items():
+        proto = tf.make_tensor_proto(value).SerializeToString()
         log.predict_log.request.inputs[alias].ParseFromString(proto)
-        shutil.copytree(graph("scale", factor=float(number)), staged)
-        (staged / "assets.extra").mkdir()
-        with tf.io.TFRecordWriter(f"{staged}/assets.extra/tf_serving_warmup_requests") as writer:
-            for _ in range(3):
-                writer.write(log.SerializeToString())
+    (folder / "assets.extra").mkdir()
+    with tf.io.TFRecordWriter(f"{folder}/assets.extra/tf_serving_warmup_requests") as writer:
+        for _ in range(3):
+            writer.write(log.SerializeToString())
+
+
+def test_warm_up_requests_are_replayed_and_a_failing_one_keeps_the_version_out(server, root, graph):
+    def add_version(number, alias):
+        staged = shutil.copytree(graph("scale", factor=float(number)), root / "warm" / "staged")
+        write_warm_up(staged, "", **{alias: [1.0, 2.0]})
         staged.rename(root / "warm" / str(number))
 
     add_version(2, "x")
@@ -149,6 +156,13 @@ def test_warm_up_requests_are_replayed_and_a_failing_one_keeps_the_version_out(s
     add_version(3, "unknown")
     eventually(lambda: "warm-up failed at record 1" in status(server, "warm").get(3, ""))
     assert factor(server, "warm") == 2
+
+
+def test_a_warm_up_request_for_a_signature_that_is_not_served_is_left_out(server, root, graph):
+    staged = shutil.copytree(graph("zoo"), root / "zoo" / "staged")
+    write_warm_up(staged, "remember", word=["new"])
+    staged.rename(root / "zoo" / "2")
+    eventually(lambda: status(server, "zoo") == {2: "AVAILABLE", 1: "END"})
 
 
 def test_concurrent_requests_share_a_padded_batch_and_a_bad_one_fails_alone(server):
@@ -176,6 +190,36 @@ def test_a_model_by_name_and_base_path(tmp_path, root):
         assert server.request("GET", "/v1/models/m/variables/factor").json()["value"] == 3
 
 
+def test_what_tensorflow_serving_starts_with(tmp_path, root):
+    (tmp_path / "models").write_text(
+        "model_config_list {"
+        + "".join(
+            f"""config {{ name: "{name}" base_path: "{root}/rolling" model_platform: "tensorflow"
+                version_labels {{ key: "{name}" value: 1 }}
+                logging_config {{ sampling_config {{ sampling_rate: 0.1 attributes: 1 }} }} }}"""
+            for name in ("_m", "team@model", "a+b")
+        )
+        + "}"
+    )
+    (tmp_path / "batching").write_text(
+        "max_batch_size { value: 8 } enable_large_batch_splitting { value: true } "
+        "max_execution_batch_size { value: 4 } allowed_batch_sizes: [2, 4, 8]"
+    )
+    flags = f"""--rest_api_port=0 --rest_api_timeout_in_ms=0 --num_request_iterations_for_warmup=0
+        --model_config_file={tmp_path}/models --enable_batching
+        --batching_parameters_file={tmp_path}/batching
+        --ssl_config_file= --monitoring_config_file= --grpc_socket_path="""
+    with Server(tmp_path / "store", *flags.split(), predict=True) as server:
+        for name in ("_m", "team@model", "team%40model", "a+b", "a%2Bb"):
+            assert factor(server, f"{name}/labels/{name}") == 1
+        assert "factor" in command("ls", f"{server.url}/v1/models/a%2Bb/labels/a+b").stdout
+
+
+def test_an_empty_path_is_no_path():
+    settings = Settings(model_config_file="", batching_parameters_file="")
+    assert (settings.model_config_file, settings.batching_parameters_file) == (None, None)
+
+
 @pytest.mark.parametrize(
     ("flag", "text", "reason"),
     [
@@ -188,6 +232,7 @@ def test_a_model_by_name_and_base_path(tmp_path, root):
         ),
         ("--batching_parameters_file=file", "", "add --enable-batching"),
         ("--saved_model_tags=serve,gpu", "", "cannot be honoured"),
+        ("--monitoring_config_file=file", "prometheus_config {enable: true path: 'x'}", "a path"),
         ("--model_name=m", "", "no --model-base-path"),
         ("--enable_batching=maybe", "", "expected true or false"),
         ("--no_such_flag=1", "", "No such option"),
