@@ -12,9 +12,17 @@ from click import argument, command, option
 
 from ..loader._save import check_not_input, save, staging
 from ..loader.progress import busy_bar, progress_bar
-from ..tensor import InvalidArgumentError, Source, Statistics, VariableInfo, statistics
+from ..tensor import (
+    DataLossError,
+    InvalidArgumentError,
+    Source,
+    Statistics,
+    VariableInfo,
+    statistics,
+)
 from ..tensor.records import info_to_json, signatures_to_json
 from ..tensor.spec import format_shape
+from ._models import list_models
 from ._options import (
     SOURCE_HELP,
     json_option,
@@ -36,22 +44,32 @@ _BARS_SHOWN = 16
 @json_option
 @source_options
 def ls(location: str, stats: bool, roles: tuple[str, ...], as_json: bool, **opening: Any) -> None:
-    """List a model's variables and signatures."""
+    """List a model's variables and signatures, or the models at a server's address."""
+    if list_models(location, opening["token"], opening["ca_file"], as_json):
+        return
     with open_source(location, **opening) as source:
         infos = [info for info in source.variables.values() if not roles or info.role in roles]
         if source.graph is not None:
             infos = [replace(info, unread=info.name in source.graph.unread) for info in infos]
         infos.sort(key=lambda info: info.name)
         figures: dict[str, Statistics] = {}
+        damage: list[DataLossError] = []
         if stats:
             bins = 64 if as_json else _BARS_SHOWN
             with progress_bar("Reading", sum(info.nbytes for info in infos)) as advance:
                 for info in infos:
-                    figures[info.name] = statistics(source, info.name, bins=bins, progress=advance)
+                    try:
+                        figures[info.name] = statistics(
+                            source, info.name, bins=bins, progress=advance
+                        )
+                    except DataLossError as error:
+                        damage.append(error)
         if as_json:
             _print_listing_json(source, infos, figures)
         else:
             _print_listing(source, infos, figures)
+        if damage:
+            raise DataLossError("\n".join(map(str, damage)))
 
 
 def _print_listing(
@@ -63,7 +81,9 @@ def _print_listing(
         size = format_bytes(info.nbytes) if info.dtype.itemsize else "-"
         role = f"{info.role}, unread" if info.unread else info.role
         rows.append([info.name, info.dtype.name, format_shape(info.shape), size, role])
-        if figures:
+        if figures and info.name not in figures:
+            rows[-1] += ["-", "-", "-", "-", "damaged"]
+        elif figures:
             found = figures[info.name]
             numbers = ("-" if n is None else f"{n:.4g}" for n in (found.min, found.max, found.mean))
             counts = found.histogram.counts if found.histogram else ()

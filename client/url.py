@@ -6,6 +6,7 @@ from collections.abc import Generator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
+from ..runtime import ModelInfo
 from ..tensor import InvalidArgumentError, Source
 from ._client import Client
 from ._model import RemoteModel
@@ -14,6 +15,9 @@ _URL = re.compile(
     r"(?P<server>https?://[^?#]+?)/v1/models/(?P<name>[^/?#]+)"
     r"(/versions/(?P<version>[0-9]{1,19})|/labels/(?P<label>[^/?#]+))?/?"
     r"(\?revision=(?P<revision>[0-9]{1,19}))?"
+)
+_SERVER = re.compile(
+    r"(?P<server>https?://[^/?#]+|https?://[^?#]+(?=/v1/models))(/v1(/models)?)?/?"
 )
 CaFile = str | os.PathLike[str] | None
 
@@ -33,6 +37,15 @@ def revision_at(
     label = unquote(match["label"]) if match["label"] else None
     with _client(match["server"], token, ca_file) as client:
         yield client.model(unquote(match["name"]), version=version, label=label), revision
+
+
+def models_at(url: str, token: str | None, ca_file: CaFile) -> list[ModelInfo] | None:
+    """The models of the server at `url`, or None if that is more than a server's address."""
+    match = _SERVER.fullmatch(url.strip())
+    if match is None:
+        return None
+    with _client(match["server"], token, ca_file) as client:
+        return client.models()
 
 
 def _client(server: str, token: str | None, ca_file: CaFile) -> Client:

@@ -148,6 +148,7 @@ class _Folder:
         folder = files.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="varhouse-"))
         self.path = Path(folder)
         files.shown_as[folder] = file.name
+        files.archives[self.path] = file
 
     def add(self, name: str, size: int, stream: IO[bytes]) -> None:
         self._files.allow(size, f"unpacking {name!r} from {self._file.name}", unpacking=True)

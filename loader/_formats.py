@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from ..tensor import InvalidArgumentError, Source, VariableInfo
-from . import _safetensors, _shards, _tflite
+from . import _safetensors, _shards, _tfjs, _tflite
 from ._foreign import PYTORCH, refuse_foreign
 from ._source import Contents
 from .files import File, Files
@@ -153,15 +153,19 @@ FROZEN_GRAPH = FileFormat(
     lambda file, head: graph_def.is_graph(head),
     lambda files, file: graph_def.read(file),
 )
+ARCHIVES = (
+    FileFormat("tar", _is_tar, _read_tar),
+    FileFormat("npz", _is_zip, _read_zip, suffixes=(".npz",), writer_module="_npz"),
+)
 
 FORMATS = (
     SAFETENSORS,
-    FileFormat("tar", _is_tar, _read_tar),
-    FileFormat("npz", _is_zip, _read_zip, suffixes=(".npz",), writer_module="_npz"),
+    *ARCHIVES,
     HDF5,
     FileFormat("tflite", lambda file, head: head[4:8] == b"TFL3", lambda _, f: _tflite.read(f)),
     CHECKPOINT_V1,
     SHARD_INDEX,
+    FileFormat("tfjs", _tfjs.matches, _tfjs.read),
     SAVED_MODEL,
     FROZEN_GRAPH,
 )

@@ -4,7 +4,7 @@ import math
 import os
 import weakref
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -51,23 +51,34 @@ class Hdf5:
 
     def __init__(self, files: Files, file: File) -> None:
         self._files, self._file = files, file
-        self._root = files.cleanup.enter_context(h5py.File(file.for_library(), "r", locking=False))
+        # HDF5 takes a file that is open twice with one driver for one, and wants equal options.
+        # With a driver that others do not use, Keras and h5py can open it as they like.
+        opened = file.for_library()
+        driver = "stdio" if isinstance(opened, str) else None
+        self._root = files.cleanup.enter_context(h5py.File(opened, "r", driver, locking=False))
         weakref.finalize(self, self._root.close)  # HDF5 crashes if a stream outlives Python.
         self.groups: dict[str, Any] = {"": self._root.attrs}
         self.datasets: dict[str, Stored] = {}
         self.notes: dict[str, str] = {}
+        self.unreadable: dict[str, VarhouseError] = {}
         links: list[tuple[bytes, int]] = []
         self._root.id.links.visit(lambda path, link: links.append((path, link.type)), info=True)  # pyright: ignore
-        for path, kind in links:
-            if kind != h5py.h5l.TYPE_HARD:
-                raise self._refused(text(path), "is a link, which could lead to another file")
-        for path in (text(path) for path, _ in links):
-            if isinstance(item := self._root[path], h5py.Group):
-                self.groups[path] = item.attrs
-            elif isinstance(item, h5py.Dataset) and item.shape is not None:
-                self.datasets[path] = self._locate(path, item)
-                if EXPORT_MARK in item.attrs:
-                    self.notes[path] = text(item.attrs[EXPORT_MARK])
+        for name, kind in links:
+            try:
+                self._add(text(name), kind)
+            except InvalidArgumentError as error:
+                self.unreadable[text(name)] = error
+
+    def _add(self, path: str, link_kind: int) -> None:
+        if link_kind != h5py.h5l.TYPE_HARD:
+            raise self._refused(path, "is a link, which could lead to another file")
+        item = self._root[path]
+        if isinstance(item, h5py.Group):
+            self.groups[path] = item.attrs
+        elif isinstance(item, h5py.Dataset) and item.shape is not None:
+            self.datasets[path] = self._locate(path, item)
+            if EXPORT_MARK in item.attrs:
+                self.notes[path] = text(item.attrs[EXPORT_MARK])
 
     def plain_contents(self) -> Contents:
         found = Contents("hdf5")
@@ -93,7 +104,10 @@ class Hdf5:
 
     def _dtype(self, path: str, dataset: Any) -> DType:
         item, tag = dataset.dtype, dataset.attrs.get("dtype")
-        tagged = next((d for d in DType.all() if tag is not None and d.name == text(tag)), None)
+        tagged = None
+        if tag is not None:
+            with suppress(InvalidArgumentError):
+                tagged = DType.of(text(tag))
         if item.kind == "V" and not item.names:
             dtype = tagged or DType.of("bfloat16")  # Legacy Keras files leave bfloat16 untagged.
             if dtype.itemsize == item.itemsize:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..tensor import InvalidArgumentError
+from ..tensor import DataLossError, InvalidArgumentError
 from ._foreign import refuse_foreign
 from ._formats import CHECKPOINT_V1, SHARD_INDEX, recognise
 from .files import Files
@@ -88,15 +88,21 @@ def find_shard_index(path: TreePath) -> TreePath | None:
     return path.with_name(name) if name != path.name and path.with_name(name).is_file() else None
 
 
-def newest_prefix(files: Files, state: TreePath) -> TreePath:
+def newest_prefix(files: Files, state: TreePath) -> TreePath | None:
     """The prefix that a `checkpoint` state file names, always taken to be in the file's folder.
 
-    The recorded path is often absolute, or relative to wherever the trainer ran.
+    The recorded path is often absolute, or relative to wherever the trainer ran. None if the file
+    names nothing: a crash can leave it empty, and an editor in another encoding.
     """
     file = files[state]
     file.refuse_pointer()
-    recorded = parse("CheckpointState", file.whole(), file.name, text=True).model_checkpoint_path
-    parts = re.split(r"[/\\]", recorded.replace("\0", ""))
+    try:
+        parsed = parse("CheckpointState", file.whole(), file.name, text=True)
+    except DataLossError:
+        return None
+    parts = re.split(r"[/\\]", parsed.model_checkpoint_path.replace("\0", ""))
+    if parts[-1] in ("", ".", ".."):
+        return None
     nested = state.parent.joinpath(*parts)
     return nested if ".." not in parts and nested.parent.is_dir() else state.parent / parts[-1]
 
@@ -108,7 +114,7 @@ def find_in_folder(files: Files, folder: TreePath) -> TreePath:
     state = folder / "checkpoint"
     if state in plain and not recognise(files[state]):
         prefix = newest_prefix(files, state)
-        if any(prefix_of(path) == prefix_of(prefix) for path in prefix.parent.iterdir()):
+        if prefix and any(prefix_of(path) == prefix_of(prefix) for path in prefix.parent.iterdir()):
             return prefix
     found = _model_files(files, plain)
     if not found:
@@ -125,7 +131,9 @@ def find_in_folder(files: Files, folder: TreePath) -> TreePath:
             refuse_foreign(files[path])
     if any(path.is_file() or find_graph(path) for path in found):
         names = ", ".join(path.name for path in found[:8]) + (", ..." if found[8:] else "")
-        raise InvalidArgumentError(f"{folder} holds several models; name one of them: {names}")
+        raise InvalidArgumentError(
+            f"{folder} holds several models; name one of them: {names}, as in {found[0]}"
+        )
     raise InvalidArgumentError(
         f"{folder} is no model: found no saved_model.pb, checkpoint or weights file in it"
     )

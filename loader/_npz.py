@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from ..tensor import DataLossError, DType, InvalidArgumentError, Source, VariableInfo
+from ..tensor import DType, InvalidArgumentError, Source, VariableInfo
 from ..tensor.buffers import to_buffer
 from ..tensor.dtypes import Array
 from ..tensor.spec import Shape
@@ -19,7 +19,7 @@ from ..tensor.values import to_array
 from ._archives import reading
 from ._notes import apply_note, dump_notes, load_notes, note_of
 from ._source import Contents
-from ._stored import Decoded
+from ._stored import Decoded, Stored, damaged
 from .files import CHUNK_BYTES, File, Files
 from .tensorflow.tensor_proto import checked_shape
 
@@ -35,19 +35,24 @@ def read(files: Files, file: File, archive: zipfile.ZipFile) -> Contents:
     files.allow(sum(m.file_size for m in archive.infolist()), f"the tensors in {file.name}")
     for member in archive.infolist():
         name = member.filename.removesuffix(".npy")
-        where = f"{name!r} in {file.name}"
-        with reading(file), archive.open(member) as stream:
-            shape, _, item = _header(stream, where)
-            if stream.tell() + math.prod(shape) * item.itemsize != member.file_size:
-                raise DataLossError(f"{where} is damaged: its size does not match its shape")
-        try:
-            dtype = DType.of(item)
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"{where}: {error}") from None
-        info = found.add(name, Decoded(dtype, shape, partial(_chunks, file, archive, member)))
-        if member.comment.startswith(b'{"varhouse"'):
-            apply_note(info, load_notes(member.comment, file.name)["varhouse"])
+        with found.trying(name):
+            info = found.add(name, _locate(file, archive, member, f"{name!r} in {file.name}"))
+            if member.comment.startswith(b'{"varhouse"'):
+                apply_note(info, load_notes(member.comment, file.name)["varhouse"])
     return found
+
+
+def _locate(file: File, archive: zipfile.ZipFile, member: zipfile.ZipInfo, where: str) -> Stored:
+    with reading(file), archive.open(member) as stream:
+        shape, _, item = _header(stream, where)
+        size = stream.tell() + math.prod(shape) * item.itemsize
+    try:
+        dtype = DType.of(item)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{where}: {error}") from None
+    if size != member.file_size:
+        return damaged(dtype, shape, f"{where} is damaged: its size does not match its shape")
+    return Decoded(dtype, shape, partial(_chunks, file, archive, member))
 
 
 def _header(stream: IO[bytes], where: str) -> tuple[Shape, bool, np.dtype[Any]]:

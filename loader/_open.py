@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..tensor import DataLossError, InvalidArgumentError, NotFoundError, Source, VarhouseError
+from ..tensor.notices import some_of, warn
 from ._foreign import refuse_foreign
-from ._formats import FROZEN_GRAPH, SAVED_MODEL, recognise
+from ._formats import ARCHIVES, FROZEN_GRAPH, SAVED_MODEL, recognise
 from ._locate import find_graph, find_in_folder, find_shard_index, newest_prefix, read_checkpoint
 from ._source import Contents, FileSource
 from .files import File, Files
@@ -29,9 +31,10 @@ def open(
 ) -> Source:
     """Open a model as a lazy mapping from its variables' names to read-only arrays.
 
-    `path` is any file or folder of the model, or an archive of it. With `mmap`, arrays share the
-    file's memory, and truncating the file kills the process; without it they are copies. `tags`
-    choose among a SavedModel's meta graphs: by default `serve`, or else the first.
+    `path` is any file or folder of the model, or an archive of it, or a path that goes on inside
+    an archive. With `mmap`, arrays share the file's memory, and truncating the file kills the
+    process; without it they are copies. `tags` choose among a SavedModel's meta graphs: by default
+    `serve`, or else the first.
 
     It may also be a URL with `s3://`, `gs://` or `az://`, or a file's `https://` URL. Then only
     the ranges that are needed are fetched, and nothing is mapped.
@@ -43,6 +46,7 @@ def open(
     tags = tags.replace(",", " ").split() if isinstance(tags, str) else tags
     try:
         found = _Opener(files, tags).read(given)
+        _report_unreadable(found)
         size = sum(info.size * (info.dtype.itemsize or _STRING_BYTES) for info in found.infos)
         files.allow(size, f"the tensors that {given} declares")
     except BaseException as error:
@@ -51,6 +55,19 @@ def open(
             error.args = (files.shown(str(error)),)
         raise
     return FileSource(files, found)
+
+
+def _may_be_archive(path: TreePath) -> bool:
+    # Each question about a remote path is a request, so only likely names are asked about.
+    return (isinstance(path, Path) or bool(path.suffix)) and path.is_file()
+
+
+def _report_unreadable(found: Contents) -> None:
+    errors = list(found.unreadable.values())
+    if errors and not found.infos:
+        raise errors[0]
+    if errors:
+        warn(f"left out {some_of(list(found.unreadable))}, which cannot be read: {errors[0]}")
 
 
 @dataclass
@@ -80,10 +97,23 @@ class _Opener:
         if bundle:
             return checkpoint_contents(bundle)
         if not path.exists():
-            raise NotFoundError(f"{path} does not exist")
+            return self._in_archive(path)
         if path.name == "checkpoint" and not recognise(self.files[path]):
-            return newest_prefix(self.files, path)
+            return newest_prefix(self.files, path) or path.parent
         return find_shard_index(path) or self._file(self.files[path])
+
+    def _in_archive(self, path: TreePath) -> TreePath:
+        """A path may go on inside an archive, as in models.zip/ranker."""
+        archive, inside = path, list[str]()
+        while not _may_be_archive(archive) and archive.parent != archive:
+            inside.insert(0, archive.name)
+            archive = archive.parent
+        format = recognise(self.files[archive]) if _may_be_archive(archive) else None
+        if format and format in ARCHIVES and format.read and ".." not in inside:
+            folder = format.read(self.files, self.files[archive])
+            if not isinstance(folder, Contents):
+                return folder / "/".join(inside)
+        raise NotFoundError(f"{path} does not exist")
 
     def _saved_model(self, graph: TreePath) -> Contents:
         if recognise(self.files[graph]) is FROZEN_GRAPH:  # A frozen graph, misnamed.
@@ -104,5 +134,5 @@ class _Opener:
             raise DataLossError(f"{file.name} holds no values, and its checkpoint is not beside it")
         raise InvalidArgumentError(
             f"{file.name} is damaged or no model: expected a SavedModel, a checkpoint, a frozen "
-            "graph, a Keras, TFLite, safetensors, HDF5 or npz file, or a tar or zip of one"
+            "graph, a Keras, TFLite, tf.js, safetensors, HDF5 or npz file, or a tar or zip of one"
         )

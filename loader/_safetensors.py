@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..tensor import DataLossError, DType, InvalidArgumentError, Source, TooLargeError, VariableInfo
-from ..tensor.buffers import to_buffer
 from ._notes import apply_note, dump_notes, load_notes, note_of
 from ._source import Contents
-from ._stored import Stored, laid_out
+from ._stored import Stored, bits_of, laid_out, laid_out_bytes
 from .files import File, Files
 from .tensorflow.tensor_proto import checked_shape
 
@@ -44,8 +43,12 @@ def _read_shard(file: File, found: Contents) -> None:
         end = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             where = f"the entry for {name.encode().decode()!r} in {file.name}"
-            stored, end = _locate(file, 8 + size, end, entry, where)
-            apply_note(found.add(name, stored), notes.get(name, {}))
+            start, end = end, entry["data_offsets"][1]
+            with found.trying(name):
+                stored = _locate(file, 8 + size, start, entry, where)
+                apply_note(found.add(name, stored), notes.get(name, {}))
+            if type(end) is not int or end < start:
+                raise TypeError
     except (InvalidArgumentError, DataLossError):
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
@@ -60,8 +63,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _locate(file: File, base: int, start: int, entry: Any, where: str) -> tuple[Stored, int]:
-    """The tensor that must begin at `start`, and where it ends."""
+def _locate(file: File, base: int, start: int, entry: Any, where: str) -> Stored:
+    """The tensor that must begin at `start`."""
     try:
         dtype = DType.from_spelling("safetensors", entry["dtype"])
     except InvalidArgumentError as error:
@@ -75,18 +78,18 @@ def _locate(file: File, base: int, start: int, entry: Any, where: str) -> tuple[
         raise DataLossError(
             f"{where} is damaged: expected offsets {[start, end]}, found {entry['data_offsets']}"
         )
-    return stored, end
+    return stored
 
 
 def cannot_hold(info: VariableInfo) -> str | None:
     if info.name == _METADATA:
         return "safetensors reserves that name"
-    if info.dtype.name.startswith("float4"):
-        return "safetensors packs float4 in pairs, which varhouse does not write"
     try:
         info.dtype.spelling("safetensors")
     except InvalidArgumentError as error:
         return str(error)
+    if info.size * bits_of(info.dtype) % 8:
+        return f"safetensors packs {info.dtype}, and {info.size:,} values fill no whole bytes"
     return None
 
 
@@ -98,7 +101,7 @@ def write(source: Source, path: Path) -> None:
         header[_METADATA] = {_NOTES: dump_notes(notes)}
     end = 0
     for info in infos:
-        offsets = end, (end := end + info.nbytes)
+        offsets = end, (end := end + info.size * bits_of(info.dtype) // 8)
         dtype = info.dtype.spelling("safetensors")
         header[info.name] = {"dtype": dtype, "shape": info.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -106,4 +109,4 @@ def write(source: Source, path: Path) -> None:
     with path.open("xb") as out:
         out.write(len(text).to_bytes(8, "little") + text)
         for info in infos:
-            out.writelines(map(to_buffer, source.pieces(info.name)))
+            out.writelines(laid_out_bytes(info.dtype, source.pieces(info.name)))

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
@@ -19,11 +20,17 @@ from ..tensor import (
     VariableInfo,
 )
 from ..tensor.buffers import Buffer
+from ..tensor.choice import Choice
 from ..tensor.memory import as_source
+from ..tensor.notices import warn
 from ..tensor.replacing import frozen_copies, warn_of_unread
 from ..tensor.source import Progress
-from ._edits import Edited, Edits
+from . import _own_format
+from ._edits import Edited, Problems
 from ._formats import WRITTEN
+from ._open import open as open_model
+from ._plan import Plan, Request, plan
+from ._source import FileSource
 from .output import check_not_input, staging
 from .tensorflow.bundle import shard_path
 from .tensorflow.model_writer import (
@@ -35,7 +42,17 @@ from .tensorflow.model_writer import (
 )
 from .tensorflow.saved_model import graph_file
 
-Format = Literal["saved_model", "checkpoint", "tar", "safetensors", "hdf5", "npz"]
+Format = Literal[
+    "saved_model",
+    "checkpoint",
+    "tar",
+    "safetensors",
+    "hdf5",
+    "npz",
+    "keras_h5",
+    "keras_v3",
+    "tflite",
+]
 
 _SUFFIXES: dict[str, Format] = {
     **{suffix: cast(Format, name) for name in WRITTEN for suffix in WRITTEN[name].suffixes},
@@ -53,12 +70,19 @@ class Export:
 
     `variables` are as the output has them, by their names in the source. `changed` names those
     that were given a value.
+
+    A layout makes new tensors, which go by their names in that layout, and `origins` has the
+    variables behind each. `modules` has a `torch.nn` constructor for each module's name, and
+    `left` says why a variable has no place in the layout.
     """
 
     path: Path
     format: Format
     variables: Mapping[str, VariableInfo]
     changed: tuple[str, ...]
+    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict[str, tuple[str, ...]])
+    modules: Mapping[str, str] = field(default_factory=dict[str, str])
+    left: Mapping[str, str] = field(default_factory=dict[str, str])
 
 
 def save(
@@ -74,55 +98,96 @@ def save(
     cast: DType | npt.DTypeLike | None = None,
     dry_run: bool = False,
     progress: Progress | None = None,
+    keep_format: bool = False,
+    set_from: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    layout: Literal["pytorch"] | None = None,
+    transpose: Mapping[str, Sequence[int]] | Iterable[tuple[str, Sequence[int]]] = (),
+    dequantize: bool = False,
 ) -> Export:
     """Write a Source, or a mapping from names to arrays, in the format that the suffix says.
 
     `.safetensors`, `.h5` and `.npz` are one file, and `.ckpt` a checkpoint's prefix. No suffix
     gives a folder: a SavedModel if the source has a graph, else a checkpoint. `.tar` packs that
     folder. A file at `out` is replaced; a checkpoint, or a folder that is not empty, never is.
+    `keep_format` writes a copy of the source's own Keras or TFLite file, and so do the suffixes
+    `.keras`, `.weights.h5` and `.tflite`.
 
-    `set` gives variables new values. `only` and `skip`, which take globs, and `roles` choose
-    variables. `rename` maps regular expressions to replacements. `cast` rounds the float
-    variables to another float type. One MismatchError lists every edit that cannot be made.
+    The edits apply in this order, and one MismatchError lists those that cannot be made.
+
+    - `dequantize` turns quantized weights into float32.
+    - `set` gives variables new values, and `set_from` gives all that pair with another model's.
+    - `only` and `skip`, which take globs, and `roles` choose variables.
+    - `transpose` maps globs to orders of axes. `layout="pytorch"` gives the rest of a Keras
+      model's weights the names and axes that `torch.nn` has, with a warning wherever that
+      computes otherwise.
+    - `rename` maps regular expressions to replacements.
+    - `cast` rounds the float variables to another float type.
+
+    With `set_from`, `only`, `skip` and `rename` choose and pair its values instead, as in a push.
     """
+    if layout not in (None, "pytorch"):
+        raise InvalidArgumentError(f"unknown layout {layout!r}; use pytorch")
     source, path = as_source(source), Path(out)
-    format = _format_for(source, path, format)
-    renames = list(_pairs(rename))
-    dtype = None if cast is None else DType.of(cast)
-    edits = Edits(set or {}, _listed(only), _listed(skip), _listed(roles), renames, dtype)
-    edited = _checked(source, edits, format, progress)
+    format = _format_for(source, path, format, keep_format)
     prefix = path.name if format == "checkpoint" and _PREFIX.search(path.name) else None
-    _check_target(source, path, format, prefix)
-    if not dry_run:
-        _write(source, edited, path, format, prefix)
-    variables = {origin.name: edited.variables[name] for name, origin in edited.origins.items()}
-    changed = tuple(edited.origins[name].name for name in edited if edited.was_set(name))
-    return Export(path, format, variables, changed)
+    with _opened(set_from) as giver:
+        request = Request(
+            values=set or {},
+            giver=giver,
+            choice=Choice.of(only, skip, rename),
+            roles=[roles] if isinstance(roles, str) else list(roles),
+            dequantize=dequantize,
+            to_pytorch=layout is not None,
+            transposes=_pairs(transpose),
+            cast=None if cast is None else DType.of(cast),
+        )
+        done = _checked(source, request, format, progress)
+        _check_target(source, path, format, prefix)
+        if giver is not None:
+            check_not_input(giver, path)
+        if not dry_run:
+            _write(source, done, path, format, prefix)
+    output, ported = done.output, done.layout
+    variables = {origin.name: output.variables[name] for name, origin in output.origins.items()}
+    changed = tuple(done.changed)
+    return Export(path, format, variables, changed, ported.origins, ported.modules, ported.left)
 
 
 def archive(source: Source) -> Iterator[Buffer]:
     """Stream a tar of the model as `save` would write its folder. `open` reads it back."""
-    return _tar(source, _checked(source, Edits({}, (), (), (), (), None), "tar", None))
+    return _tar(source, _checked(source, Request(), "tar", None).output)
 
 
-def _listed(given: str | Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
+def _opened(
+    model: Mapping[str, Any] | str | os.PathLike[str] | None,
+) -> AbstractContextManager[Source | None]:
+    if model is None or isinstance(model, Mapping):
+        return nullcontext(None if model is None else as_source(model))
+    return open_model(model, mmap=False)
 
 
-def _pairs(given: Mapping[str, str] | Iterable[tuple[str, str]]) -> Iterable[tuple[str, str]]:
-    return cast(Mapping[str, str], given).items() if isinstance(given, Mapping) else given
+def _pairs(
+    given: Mapping[str, Sequence[int]] | Iterable[tuple[str, Sequence[int]]],
+) -> list[tuple[str, Sequence[int]]]:
+    if isinstance(given, Mapping):
+        return list(cast(Mapping[str, Sequence[int]], given).items())
+    return list(given)
 
 
-def _format_for(source: Source, path: Path, format: Format | None) -> Format:
+def _format_for(source: Source, path: Path, format: Format | None, keep_format: bool) -> Format:
     if format not in (None, *get_args(Format)):
         raise InvalidArgumentError(f"unknown format {format!r}; use {', '.join(get_args(Format))}")
     if format == "saved_model" and not graph_file(source):
         raise FailedPreconditionError("the source has no graph, so it cannot become a SavedModel")
+    is_implied = not format and path.name.lower().endswith(_own_format.SUFFIXES)
+    if keep_format or is_implied or format in _own_format.FORMATS:
+        own = cast(Format, _own_format.original(source, path).format)
+        if format not in (None, own):
+            raise InvalidArgumentError(f"the source's own format is {own}, and not {format}")
+        return own
     if format:
         return format
     suffix = ".ckpt" if _PREFIX.search(path.name) else path.suffix.lower()
-    if path.name.endswith(".weights.h5"):
-        suffix = ".weights.h5"  # Keras would expect its own layout there.
     if suffix in _SUFFIXES:
         return _SUFFIXES[suffix]
     if _NO_SUFFIX.fullmatch(suffix) or path.is_dir():
@@ -133,35 +198,63 @@ def _format_for(source: Source, path: Path, format: Format | None) -> Format:
     )
 
 
-def _checked(source: Source, edits: Edits, format: Format, progress: Progress | None) -> Edited:
+def _checked(source: Source, request: Request, format: Format, progress: Progress | None) -> Plan:
     with_graph = format in ("saved_model", "tar") and bool(graph_file(source))
+    is_copy = format in _own_format.FORMATS
+    if request.converts and (with_graph or is_copy):
+        raise InvalidArgumentError(
+            f"a {'saved_model' if with_graph else format} needs its tensors as they are, so it "
+            "takes no --layout, --transpose or --dequantize; export to .safetensors or .npz"
+        )
     # Objects restore by key and not by name, so a renamed checkpoint must be a name-based one.
-    keep_keys = (
-        format not in WRITTEN and source.format in _KEYED and (with_graph or not edits.renames)
+    is_renamed = bool(request.renames) or request.to_pytorch
+    is_keyed = format not in WRITTEN and source.format in _KEYED and (with_graph or not is_renamed)
+    done = plan(
+        source,
+        request,
+        keeps_keys=is_keyed or is_copy,
+        may_resize=not with_graph and not is_copy,
+        progress=progress,
     )
-    edited = Edited(source, edits, keep_keys=keep_keys, progress=progress)
-    problems = edited.problems
-    if format in WRITTEN:
-        for name, info in edited.variables.items():
+    output, problems = done.output, done.problems
+    if isinstance(source, FileSource) and is_copy:
+        problems += _own_format.problems(source, output, done.changed)
+    elif format in WRITTEN:
+        for name, info in output.variables.items():
             problem = WRITTEN[format].writer.cannot_hold(info)
             if problem:
-                problems.append(
-                    (edited.origins[name].name, f"{problem}; skip it, or export to .h5")
-                )
+                remedy = "skip it, or export to .h5"
+                problems.append((output.origins[name].name, f"{problem}; {remedy}"))
     else:
-        problems += key_problems(source, edited)
+        problems += key_problems(source, output) + _foreign_dtypes(output)
         if with_graph:
-            problems += graph_problems(source, edited) + _check_set_is_read(source, edited)
+            problems += graph_problems(source, output) + _check_set_is_read(source, done)
+            problems += source.unreadable.items()
     if problems:
         raise MismatchError.of(problems)
-    return edited
+    for notice in done.notices:
+        warn(notice)
+    if format == "hdf5" and source.format in ("keras_h5", "keras_v3") and not request.to_pytorch:
+        warn(
+            "a plain .h5 export has one dataset a variable, and Keras loads nothing from it; "
+            "for a file that Keras loads, add --keep-format"
+        )
+    return done
 
 
-def _check_set_is_read(source: Source, edited: Edited) -> list[tuple[str, str]]:
+def _foreign_dtypes(output: Edited) -> Problems:
+    return [
+        (output.origins[name].name, f"TensorFlow has no {info.dtype}; skip it, or use --cast")
+        for name, info in output.variables.items()
+        if not info.dtype.number
+    ]
+
+
+def _check_set_is_read(source: Source, done: Plan) -> Problems:
     """Warn of new values that the graph would not read, and return those that it has copies of."""
-    given = {origin.name: name for name, origin in edited.origins.items() if edited.was_set(name)}
-    unread = source.graph.unread if given and source.graph is not None else ()
-    changed = [n for n in given if n in unread and edited.digest(given[n]) != source.digest(n)]
+    unread = source.graph.unread if done.changed and source.graph is not None else ()
+    given = [name for name in done.changed if name in unread and name in done.output]
+    changed = [name for name in given if done.output.digest(name) != source.digest(name)]
     problems = [(problem.name, problem.message) for problem in frozen_copies(source, changed)]
     if not problems:
         warn_of_unread(source, changed)
@@ -190,9 +283,12 @@ def _tar(source: Source, edited: Edited) -> Iterator[Buffer]:
     return filter(len, tar_chunks(_folder_layout(source, edited)))
 
 
-def _write(source: Source, edited: Edited, path: Path, format: Format, prefix: str | None) -> None:
+def _write(source: Source, done: Plan, path: Path, format: Format, prefix: str | None) -> None:
+    edited = done.output
     with staging(path) as staged:
-        if format in WRITTEN:
+        if isinstance(source, FileSource) and format in _own_format.FORMATS:
+            _own_format.write(source, edited, frozenset(done.changed), staged)
+        elif format in WRITTEN:
             WRITTEN[format].writer.write(edited, staged)
         elif format == "tar":
             _write_file(staged, _tar(source, edited))

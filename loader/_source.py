@@ -2,14 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ..tensor import Attachment, DataLossError, Signature, VariableInfo
+from ..tensor import (
+    Attachment,
+    DataLossError,
+    InvalidArgumentError,
+    Signature,
+    UnimplementedError,
+    VarhouseError,
+    VariableInfo,
+)
 from ..tensor.buffers import aligned_empty, read_only
 from ..tensor.dtypes import Array
 from ..tensor.selection import WHOLE, Selection
@@ -17,7 +26,8 @@ from ..tensor.source import piece_length
 from ..tensor.variables import Role, Variables
 from ._stored import Cursor, Stored
 from .described import DescribedSource
-from .files import Files
+from .files import File, Files
+from .tensorflow.tensor_proto import UnknownTypeError
 
 
 @dataclass
@@ -30,6 +40,17 @@ class Contents:
     tags: tuple[str, ...] = ()
     signatures: Mapping[str, Signature] = field(default_factory=dict[str, Signature])
     attachments: Callable[[], Mapping[str, Attachment]] = dict
+    originals: tuple[File, ...] = ()
+    """The files with the values, in a format whose edits are written into a copy."""
+    unreadable: dict[str, VarhouseError] = field(default_factory=dict[str, VarhouseError])
+
+    @contextmanager
+    def trying(self, key: str) -> Generator[None]:
+        """Leave out a tensor of a kind that cannot be read, so that it does not block the rest."""
+        try:
+            yield
+        except (InvalidArgumentError, UnimplementedError, UnknownTypeError) as error:
+            self.unreadable[key] = error
 
     def add(self, key: str, stored: Stored, name: str = "", role: Role = "weight") -> VariableInfo:
         if key in self.stored:
@@ -64,8 +85,8 @@ class FileSource(DescribedSource):
 
     def __init__(self, files: Files, contents: Contents) -> None:
         self.format, self.tags = contents.format, contents.tags
-        self._files = files
-        self._contents = contents
+        self.files = files
+        self.contents = contents
         self._stored = contents.stored
         self._variables = Variables(contents.infos)
 
@@ -75,11 +96,15 @@ class FileSource(DescribedSource):
 
     @property
     def signatures(self) -> Mapping[str, Signature]:
-        return self._contents.signatures
+        return self.contents.signatures
+
+    @property
+    def unreadable(self) -> Mapping[str, str]:
+        return {key: str(error) for key, error in self.contents.unreadable.items()}
 
     @cached_property
     def attachments(self) -> Mapping[str, Attachment]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return self._contents.attachments()
+        return self.contents.attachments()
 
     def __getitem__(self, name: str) -> Array:
         return self._read(self._variables[name], WHOLE)
@@ -109,10 +134,10 @@ class FileSource(DescribedSource):
         if not path.exists():
             return False
         self.attachments  # noqa: B018  Listing them is what opens the assets.
-        return path in self._files
+        return path in self.files
 
     def close(self) -> None:
-        self._files.close()
+        self.files.close()
 
 
 def _naming(info: VariableInfo, error: DataLossError) -> DataLossError:

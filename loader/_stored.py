@@ -1,16 +1,20 @@
 """Tensors as files hold them, ready to be read whole or in chunks. Every format builds on these."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from ..tensor import DataLossError, DType
-from ..tensor.buffers import aligned_empty, read_only
+from ..tensor.buffers import Buffer, aligned_empty, read_only, to_buffer
 from ..tensor.dtypes import Array
 from ..tensor.spec import Shape
 from .files import File
 from .tensorflow.table import crc32c, mask
+
+_SMALL_TYPE = re.compile(r"(?:u?int|float)([246])(_|$)")
+_PACKED_BYTES = 3 << 18  # Whole elements of every size.
 
 
 class Stored:
@@ -96,29 +100,65 @@ class Extent(Stored):
 
 
 class Packed(Stored):
-    """A 4-bit or 2-bit type with several elements to a byte, the lowest bits first."""
+    """A type of 2, 4 or 6 bits whose elements follow on without gaps, the lowest bits first."""
 
-    __slots__ = ("_bits", "_bytes")
+    __slots__ = ("_bytes",)
 
     def __init__(self, dtype: DType, shape: Shape, file: File, offset: int) -> None:
         super().__init__(dtype, shape)
-        self._bits = 2 if dtype.name.endswith("int2") else 4
         self._bytes = Extent(DType.of("uint8"), (self.size_in_file,), file, offset)
 
     @property
     def size_in_file(self) -> int:
-        return -(-math.prod(self.shape) * self._bits // 8)
+        return -(-math.prod(self.shape) * bits_of(self.dtype) // 8)
 
     def chunks(self) -> Iterator[Array]:
-        shifts, low = np.arange(0, 8, self._bits, dtype=np.uint8), (1 << self._bits) - 1
-        unpacked = ((chunk[:, None] >> shifts & low).reshape(-1) for chunk in self._bytes.chunks())
-        return (c.view(self.dtype.numpy) for c in Cursor(unpacked).stream(math.prod(self.shape)))
+        return Cursor(self._unpacked()).stream(math.prod(self.shape))
+
+    def _unpacked(self) -> Iterator[Array]:
+        bits, cursor, size = bits_of(self.dtype), Cursor(self._bytes.chunks()), self.size_in_file
+        for start in range(0, size, _PACKED_BYTES):
+            data = cursor.take(min(_PACKED_BYTES, size - start))
+            yield _regrouped(data, 8, bits).view(self.dtype.numpy)
+
+
+def bits_of(dtype: DType) -> int:
+    """The size of an element in a format that packs the types smaller than a byte."""
+    small = _SMALL_TYPE.match(dtype.name)
+    return int(small[1]) if small else 8 * dtype.itemsize
 
 
 def laid_out(dtype: DType, shape: Shape, file: File, offset: int) -> Extent | Packed:
     """A tensor in a format that packs the types smaller than a byte."""
-    is_packed = dtype.name.endswith(("int2", "int4")) or dtype.name.startswith("float4")
-    return (Packed if is_packed else Extent)(dtype, shape, file, offset)
+    return (Packed if 0 < bits_of(dtype) < 8 else Extent)(dtype, shape, file, offset)
+
+
+def laid_out_bytes(dtype: DType, pieces: Iterable[Array]) -> Iterator[Buffer]:
+    """The bytes that `laid_out` reads. Each piece but the last must fill whole bytes."""
+    bits = bits_of(dtype)
+    for piece in pieces:
+        yield to_buffer(_regrouped(piece.view(np.uint8), bits, 8) if bits < 8 else piece)
+
+
+def _regrouped(values: Array, bits: int, new_bits: int) -> Array:
+    """The low `bits` of each value as one stream, cut into values of `new_bits`."""
+    word = math.lcm(bits, new_bits)
+    groups = np.pad(values, (0, -values.size % (word // bits))).reshape(-1, word // bits)
+    words = np.zeros(len(groups), np.uint8 if word == 8 else np.uint32)
+    for place in range(word // bits):
+        words |= (groups[:, place] & (1 << bits) - 1).astype(words.dtype) << place * bits
+    shifts = np.arange(0, word, new_bits, dtype=words.dtype)
+    parts = (words[:, None] >> shifts & (1 << new_bits) - 1).astype(np.uint8, copy=False)
+    return parts.reshape(-1)[: -(-values.size * bits // new_bits)]
+
+
+def damaged(dtype: DType, shape: Shape, message: str) -> Stored:
+    """A tensor that is listed, and fails when it is read."""
+
+    def fail() -> Iterator[Array]:
+        raise DataLossError(message)
+
+    return Decoded(dtype, shape, fail)
 
 
 def byte_swapped(stored: Stored) -> Stored:

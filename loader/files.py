@@ -57,6 +57,8 @@ class Files:
         self.cleanup = ExitStack()
         self.shown_as: dict[str, str] = {}
         """Temporary folders, and the archives whose names stand for them in errors."""
+        self.archives: dict[TreePath, File] = {}
+        """The archive that each temporary folder was unpacked from."""
         self._max_bytes = max_bytes
         self._files: dict[TreePath, File] = {}
         self._ranges = RangeReader()

@@ -20,6 +20,7 @@ def check(
     With `against`, also report each way in which these variables could not replace that model's.
     """
     problems = [] if against is None else _misfits(source, against)
+    problems += (Problem(name, "unreadable", why) for name, why in source.unreadable.items())
     for info in source.variables.values():
         try:
             count = _count_non_finite(source, info)

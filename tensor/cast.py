@@ -5,6 +5,9 @@ import numpy as np
 from ._errors import InvalidArgumentError
 from .dtypes import Array, DType
 
+# These have no infinity or NaN. From here on a value would round past their largest.
+_SATURATING = {"float4_e2m1fn": 7, "float6_e2m3fn": 7.75, "float6_e3m2fn": 30}
+
 
 def cast(array: Array, dtype: DType) -> Array:
     """Round to nearest even, as TensorFlow does, but refuse a value that would not survive."""
@@ -20,8 +23,8 @@ def cast(array: Array, dtype: DType) -> Array:
         back = narrow.astype(np.float32) if dtype.is_extended else narrow
         if dtype.kind in ("float", "complex"):
             fits = np.isfinite(back)
-            if dtype.name == "float4_e2m1fn":  # With no infinity or NaN, it saturates at 6.
-                fits &= np.abs(wide) < 7
+            if dtype.name in _SATURATING:
+                fits &= np.abs(wide) < _SATURATING[dtype.name]
             same = (back == wide) | (np.isnan(back) & np.isnan(wide))
             kept = np.where(np.isfinite(wide), fits, same)
         else:

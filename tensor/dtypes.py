@@ -13,8 +13,8 @@ Array = npt.NDArray[Any]
 Kind = Literal["bool", "int", "float", "complex", "quantized", "string", "opaque"]
 System = Literal["tensorflow", "numpy", "mlir", "xla", "dlpack", "tflite", "safetensors", "oip"]
 
-# Numbers are TensorFlow's DataType. DLPack types are code/bits. "-" is no such type.
-# Where two rows share a spelling, the first is what that spelling means.
+# Numbers are TensorFlow's DataType, or 0 if it has none. DLPack types are code/bits.
+# "-" is no such type. Where two rows share a spelling, the first is what that spelling means.
 _TABLE = """
 bool       10 bool      1 DT_BOOL       bool       i1           PRED 6/8   BOOL       BOOL BOOL
 int8        6 int       1 DT_INT8       int8       i8           S8   0/8   INT8       I8   INT8
@@ -55,6 +55,12 @@ float8_e5m2fnuz    28 float 1 DT_FLOAT8_E5M2FNUZ    float8_e5m2fnuz \
     f8E5M2FNUZ    F8E5M2FNUZ    13/8 -             F8_E5M2FNUZ -
 float4_e2m1fn      33 float 1 DT_FLOAT4_E2M1FN      float4_e2m1fn \
     f4E2M1FN      F4E2M1FN      17/4 -             F4          -
+float8_e8m0fnu      0 float 1 -                     float8_e8m0fnu \
+    f8E8M0FNU     F8E8M0FNU     14/8 -             F8_E8M0     -
+float6_e2m3fn       0 float 1 -                     float6_e2m3fn \
+    f6E2M3FN      -             15/6 -             F6_E2M3     -
+float6_e3m2fn       0 float 1 -                     float6_e3m2fn \
+    f6E3M2FN      -             16/6 -             F6_E3M2     -
 """
 _REFERENCE_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT + 100.
 
@@ -74,7 +80,8 @@ class DType:
 
     @staticmethod
     def all() -> tuple["DType", ...]:
-        return tuple(_BY_NAME.values())
+        """TensorFlow's types. `of` also knows three small floats that only safetensors has."""
+        return tuple(_BY_NUMBER.values())
 
     @staticmethod
     def of(dtype: "DType | npt.DTypeLike") -> "DType":
@@ -124,7 +131,7 @@ class DType:
     def is_extended(self) -> bool:
         """Whether numpy knows this type only through ml_dtypes."""
         return self.name.startswith(
-            ("bfloat", "float8", "float4", "int4", "uint4", "int2", "uint2")
+            ("bfloat", "float8", "float6_", "float4", "int4", "uint4", "int2", "uint2")
         )
 
     def accepts(self, found: "DType") -> bool:
@@ -157,7 +164,7 @@ def _parse(row: str) -> DType:
 
 
 _BY_NAME = {dtype.name: dtype for dtype in map(_parse, _TABLE.strip().splitlines())}
-_BY_NUMBER = {dtype.number: dtype for dtype in _BY_NAME.values()}
+_BY_NUMBER = {dtype.number: dtype for dtype in _BY_NAME.values() if dtype.number}
 _BY_SPELLING = {
     pair: dtype
     for dtype in reversed(_BY_NAME.values())

@@ -15,7 +15,14 @@ from .variables import VariableInfo
 class Problem:
     name: str
     kind: Literal[
-        "damaged", "non_finite", "missing", "unexpected", "mismatch", "ambiguous", "graph"
+        "damaged",
+        "unreadable",
+        "non_finite",
+        "missing",
+        "unexpected",
+        "mismatch",
+        "ambiguous",
+        "graph",
     ]
     message: str
 

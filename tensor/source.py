@@ -77,6 +77,11 @@ class Source(Mapping[str, Array]):
         return MappingProxyType({})
 
     @property
+    def unreadable(self) -> Mapping[str, str]:
+        """The tensors of a file that are not among `variables`, and why each cannot be read."""
+        return MappingProxyType({})
+
+    @property
     def structure(self) -> Structure:
         """What tells the variables apart, for pairing. Asking may read the attachments."""
         infos = self.variables.values()

@@ -117,6 +117,15 @@ def _wrapped(layer: ConfiguredLayer) -> Iterator[tuple[str, ConfiguredLayer]]:
         yield "cell", ConfiguredLayer(cell, cell, True, options)
 
 
+def inputs_of_layers(options: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    """The layers whose outputs each layer of a functional model takes."""
+    return {
+        str(entry.get("name")): tuple(_mentioned_layers(entry["inbound_nodes"]))
+        for entry in map(as_dict, _as_list(options.get("layers")))
+        if "inbound_nodes" in entry
+    }
+
+
 def _inputs_by_layer(options: dict[str, Any]) -> dict[str, tuple[str, ...]]:
     """Which of a functional model's inputs flow into each of its layers."""
     names = list(_mentioned_layers(options.get("input_layers")))

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from ...tensor.identity import ATTRIBUTE_MARK, Identity
 from ._weights import CLASSES_WITH_WEIGHTS
 
+CONFIG = ".varhouse/keras_config.json"
+"""The attachment that keeps a model's config."""
+
 ATTENTION_PARTS = {
     "query_dense": "query",
     "key_dense": "key",

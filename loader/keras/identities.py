@@ -38,6 +38,20 @@ def inputs_by_layer(config: object) -> dict[str, tuple[str, ...]]:
     return {layer.name: layer.inputs for layer in model.children} if model else {}
 
 
+def flat_identities(names: Iterable[str], config: object) -> dict[str, Identity]:
+    """For tf.js, which lists weights by their names alone, and not under the model's layers."""
+    model = configured_layers(config, is_keras2=False).get("")
+    layers = model.children if model else []
+    tops = {name: top.name for top in layers for name in _by_name(top)}
+    tops |= {top.name: top.name for top in layers}
+    weights: dict[str, list[str]] = {}
+    for name in names:
+        scopes = name.split("/")[:-1]
+        known = [tops[scope] for scope in scopes if scope in tops]
+        weights.setdefault((*known, *scopes, TOP_LEVEL)[0], []).append(name)
+    return {name: found for (_, name), found in legacy_identities(weights.items(), config).items()}
+
+
 def _by_name(top: ConfiguredLayer) -> dict[str, list[ConfiguredLayer]]:
     layers: dict[str, list[ConfiguredLayer]] = {}
     pending = [top]

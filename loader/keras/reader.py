@@ -7,9 +7,10 @@ from typing import Any
 from ...tensor import DataLossError
 from .._hdf5 import EXPORT_MARK, Hdf5, reading, text
 from .._source import Contents, settle_names
-from ..files import Files
+from ..files import Files, attach
 from ..trees import TreePath
 from ._names import name_weights
+from .conventions import CONFIG
 from .identities import TOP_LEVEL, legacy_identities
 
 _BESIDE_CONFIG = ("model.weights.h5", "model_00000.weights.h5")
@@ -24,14 +25,27 @@ def read(files: Files, paths: Sequence[TreePath]) -> Contents:
             files[path].require(0, 1)
             shards.append(Hdf5(files, files[path]))
     with reading(files[paths[0]]):
-        first = shards[0]
-        if EXPORT_MARK in first.groups[""]:
-            return first.plain_contents()
-        if _names(first.groups.get("model_weights", first.groups[""]), "layer_names"):
-            return _read_legacy(first, files[paths[0]].name)
-        if len(shards) > 1 or "vars" in first.groups:
-            return _read_positional(files, paths[0], shards)
+        found = _contents(files, paths[0], shards)
+    found.originals = tuple(files[path] for path in paths)
+    for shard in shards:
+        found.unreadable |= shard.unreadable
+    return found
+
+
+def _contents(files: Files, path: TreePath, shards: Sequence[Hdf5]) -> Contents:
+    first = shards[0]
+    if EXPORT_MARK in first.groups[""]:
         return first.plain_contents()
+    if _names(first.groups.get("model_weights", first.groups[""]), "layer_names"):
+        return _read_legacy(first, files[path].name)
+    if len(shards) > 1 or "vars" in first.groups:
+        return _read_positional(files, path, shards)
+    return first.plain_contents()
+
+
+def _keep_config(found: Contents, config: object) -> None:
+    if config:
+        found.attachments = lambda: {CONFIG: attach(json.dumps(config).encode())}
 
 
 def _names(attributes: Any, name: str) -> list[str]:
@@ -51,13 +65,15 @@ def _read_legacy(file: Hdf5, where: str) -> Contents:
     def listed(group: str) -> list[str]:
         weights = _names(file.groups.get(group, {}), "weight_names")
         for key in (f"{group}/{weight}" for weight in weights):
-            if key not in file.datasets:
+            if key not in file.datasets and key not in file.unreadable:
                 raise DataLossError(f"{where} is damaged: it lists {key!r} but does not hold it")
         return weights
 
     layers = (*_names(file.groups[root.rstrip("/")], "layer_names"), TOP_LEVEL)
     weights = {layer: listed(root + layer) for layer in layers}
-    for (layer, weight), identity in legacy_identities(weights.items(), _config(file)).items():
+    config = _config(file)
+    _keep_config(found, config)
+    for (layer, weight), identity in legacy_identities(weights.items(), config).items():
         key = f"{root}{layer}/{weight}"
         if key in rest:
             found.add(key, rest.pop(key), weight.removesuffix(":0")).identity = identity
@@ -92,6 +108,10 @@ def _read_positional(files: Files, path: TreePath, shards: Sequence[Hdf5]) -> Co
         files[beside].json() if path.name in _BESIDE_CONFIG and beside.is_file() else None
         for beside in (path.with_name("config.json"), path.with_name("metadata.json"))
     )
-    name_weights(found.infos, labels, config, metadata)
+    _keep_config(found, config)
+    # The positions in a group that lacks a weight would be taken for others.
+    gaps = {key.rpartition("/")[0] for shard in shards for key in shard.unreadable}
+    whole = [info for info in found.infos if info.keys[0].rpartition("/")[0] not in gaps]
+    name_weights(whole, labels, config, metadata)
     settle_names(found.infos)
     return found

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from ...tensor import DataLossError, DType, UnimplementedError
+from ...tensor import DataLossError, DType, UnimplementedError, VarhouseError
 from ...tensor.dtypes import Array
 from ...tensor.source import piece_length
 from ...tensor.spec import Shape, format_shape
@@ -18,7 +18,7 @@ from ..trees import TreePath, suffixed
 from ._slices import Sliced, box_of, box_shape, check_boxes, slice_key
 from .schema import new, parse
 from .table import Table, crc32c, mask, read_varint
-from .tensor_proto import known_dtype, known_shape
+from .tensor_proto import UnknownTypeError, known_dtype, known_shape
 
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
@@ -88,6 +88,7 @@ class Bundle:
     name: str
     tensors: dict[str, Stored] = field(default_factory=dict[str, Stored])
     variants: dict[str, Encoded] = field(default_factory=dict[str, Encoded])
+    unreadable: dict[str, VarhouseError] = field(default_factory=dict[str, VarhouseError])
     object_graph: bytes = b""
     notes: bytes = b""
     version: int = 2
@@ -156,12 +157,17 @@ def read_bundle(files: Files, prefix: TreePath) -> Bundle:
                 name, stored = key.decode(), locate(key, value)
             except (DecodeError, UnicodeDecodeError):
                 raise DataLossError(f"{where(key)} is damaged: it does not parse") from None
+            except UnknownTypeError as error:
+                bundle.unreadable[key.decode()] = error
+                continue
             if stored.dtype.kind != "opaque":
                 bundle.tensors[name] = stored
             elif isinstance(stored, Encoded):
                 bundle.variants[name] = stored
             else:
-                raise UnimplementedError(f"{where(key)} is a partitioned {stored.dtype}")
+                bundle.unreadable[name] = UnimplementedError(
+                    f"{where(key)} is a partitioned {stored.dtype}"
+                )
     if graph := bundle.tensors.pop(OBJECT_GRAPH_KEY, None):
         if (graph.dtype.kind, graph.shape) != ("string", ()):
             raise DataLossError(f"{where(OBJECT_GRAPH_KEY.encode())} is damaged: it is no string")

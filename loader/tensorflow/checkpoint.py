@@ -98,7 +98,13 @@ def finish(bundle: Bundle, infos: Infos, format: str) -> Contents:
                     join_keys(infos, key, other)
     found = list(infos.values())
     settle_names(found, object_path)
-    return Contents(format, found, bundle.tensors, attachments=partial(_attachments, bundle))
+    return Contents(
+        format,
+        found,
+        bundle.tensors,
+        attachments=partial(_attachments, bundle),
+        unreadable=bundle.unreadable,
+    )
 
 
 def _attachments(bundle: Bundle) -> dict[str, Attachment]:

@@ -7,7 +7,7 @@ from ...tensor import DataLossError, InvalidArgumentError, TooLargeError
 from .._source import Contents
 from .._stored import Decoded
 from ..files import File
-from .schema import parse
+from .schema import Message, parse
 from .tensor_proto import known_dtype, known_shape, proto_chunks
 
 _MAX_BYTES = 2 << 30  # No protobuf is larger.
@@ -30,11 +30,16 @@ def read(file: File) -> Contents:
     found = Contents("graph_def")
     for node in graph.node:
         if node.op == "Const":
-            where, proto = f"constant {node.name!r} in {file.name}", node.attr["value"].tensor
-            dtype, shape = known_dtype(proto.dtype, where), known_shape(proto.tensor_shape, where)
-            if node.name in found.stored:
-                raise DataLossError(f"{where} is damaged: another node has its name")
-            if dtype.kind != "opaque":
-                chunks = partial(proto_chunks, proto, dtype, shape, file.name)
-                found.add(node.name, Decoded(dtype, shape, chunks))
+            with found.trying(node.name):
+                _add_constant(node, file, found)
     return found
+
+
+def _add_constant(node: Message, file: File, found: Contents) -> None:
+    where, proto = f"constant {node.name!r} in {file.name}", node.attr["value"].tensor
+    dtype, shape = known_dtype(proto.dtype, where), known_shape(proto.tensor_shape, where)
+    if node.name in found.stored:
+        raise DataLossError(f"{where} is damaged: another node has its name")
+    if dtype.kind != "opaque":
+        chunks = partial(proto_chunks, proto, dtype, shape, file.name)
+        found.add(node.name, Decoded(dtype, shape, chunks))

@@ -150,16 +150,21 @@ def _listed_variables(graph: ObjectGraph, node: int) -> dict[int, int]:
     return {child: position for position, child in enumerate(children.values())}
 
 
-def _keras2_layers(source: Source, graph: ObjectGraph) -> dict[int, Identity]:
-    """The identity of each layer that a Keras 2 SavedModel describes, by node."""
-    texts: dict[int, str] = {}
+def keras2_metadata(source: Source) -> dict[int, str]:
+    """The JSON in which a Keras 2 SavedModel describes each layer, by node."""
     if _KERAS_METADATA in source.attachments:
         data = contents(source.attachments[_KERAS_METADATA])
-        texts = {n.node_id: n.metadata for n in parse("SavedMetadata", data, _KERAS_METADATA).nodes}
-    elif graph_file(source):  # TensorFlow before 2.5 kept it in the graph.
+        return {n.node_id: n.metadata for n in parse("SavedMetadata", data, _KERAS_METADATA).nodes}
+    if graph_file(source):  # TensorFlow before 2.5 kept it in the graph.
         saved = meta_graph(source).object_graph_def.nodes
-        texts = {number: node.user_object.metadata for number, node in enumerate(saved)}
+        return {number: node.user_object.metadata for number, node in enumerate(saved)}
+    return {}
+
+
+def _keras2_layers(source: Source, graph: ObjectGraph) -> dict[int, Identity]:
+    """The identity of each layer that a Keras 2 SavedModel describes, by node."""
     steps: dict[int, Step] = {}
+    texts = keras2_metadata(source)
     for node, text in texts.items():
         with suppress(ValueError, KeyError, TypeError, RecursionError):  # It is no Keras layer.
             fields = json.loads(text)

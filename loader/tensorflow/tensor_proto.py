@@ -33,6 +33,10 @@ _VERBATIM = {"float_val", "double_val", "scomplex_val", "dcomplex_val"}
 _LENGTH_DELIMITED = 2
 
 
+class UnknownTypeError(DataLossError):
+    """A tensor has a type number that this release does not know."""
+
+
 def known_shape(proto: Message, where: str) -> Shape:
     """The shape of a stored tensor, which can have no unknown part."""
     shape = tuple(dim.size for dim in proto.dim)
@@ -51,7 +55,7 @@ def known_dtype(number: int, where: str) -> DType:
     try:
         return DType.from_number(number)
     except InvalidArgumentError as error:
-        raise DataLossError(f"{where} is damaged or too new: {error}") from None
+        raise UnknownTypeError(f"{where} is damaged or too new: {error}") from None
 
 
 def proto_chunks(

@@ -73,3 +73,34 @@ def test_the_store_is_looked_after_while_it_serves(run, tmp_path):
         assert model.read("n") == 1
     with Store.open(tmp_path / "copy") as copy:
         assert [copy.model("m").read("w", revision=n).sum() for n in (1, 2)] == [0, 100_000]
+
+
+def test_ls_of_a_server_and_live_values_back_into_a_keras_file(run, tmp_path):
+    import keras
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, name="fc")], name="net")
+    model.save(tmp_path / "m.keras")
+    loader.save({"w": np.float32([1, 2])}, tmp_path / "small.h5", cast="float8_e8m0fnu")
+    with Server(
+        tmp_path / "store", f"m={tmp_path}/m.keras", f"small={tmp_path}/small.h5"
+    ) as server:
+        url = f"{server.url}/v1/models/m"
+        run("set", url, "net/fc/bias=[1,2]")
+        run("label", url, "live")
+        for address in (server.url, f"{server.url}/v1/models", server.url.removeprefix("http://")):
+            assert run("ls", address).splitlines()[1].split() == [
+                "m",
+                "1",
+                "AVAILABLE",
+                "2",
+                "live",
+            ]
+        listed = json.loads(run("ls", server.url, "--json"))["models"]
+        assert [model["name"] for model in listed] == ["m", "small"]
+        run("diff", tmp_path / "small.h5", f"{server.url}/v1/models/small")
+        assert "--set-from" in run("export", url, tmp_path / "out.keras", status=2)
+        said = run("export", tmp_path / "m.keras", tmp_path / "out.keras", "--set-from", url)
+        assert "1 changed" in said
+        ported = run("export", url, tmp_path / "out.npz", "--layout", "pytorch")
+        assert (ported.splitlines()[0], "warning" in ported) == ("fc = nn.Linear(2, 2)", False)
+    assert keras.saving.load_model(tmp_path / "out.keras").get_weights()[1].tolist() == [1, 2]

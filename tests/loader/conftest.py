@@ -120,3 +120,10 @@ def run_graph(tf):
             return session.run({alias: info.name for alias, info in spec.outputs.items()}, feeds)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def keras(tf):
+    import keras
+
+    return keras

@@ -1,0 +1,1 @@
+"""The conversions that an export can apply. Each makes a lazy Source out of another."""

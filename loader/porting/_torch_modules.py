@@ -1,0 +1,399 @@
+"""The `torch.nn` module for each Keras layer: its tensors, and where it computes otherwise."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from ...tensor import DType, Source
+from .._stored import Stored
+from ..keras.layers import Layer
+from ._rearrange import filled, joined, reshaped, rows, transposed, unread
+
+_TORCH_EPSILON = 1e-5
+_KERAS_EPSILON = 1e-3
+_PROJECTIONS = ("query", "key", "value", "attention_output")
+_RECURRENT = {"simple_rnn": ("RNN", 1), "lstm": ("LSTM", 4), "gru": ("GRU", 3)}
+
+
+class UnportableError(Exception):
+    """No `torch.nn` module fits the layer. The text says why."""
+
+
+@dataclass
+class Port:
+    """What one layer becomes.
+
+    `modules` has a constructor for each suffix of the layer's name, mostly just "". `tensors` are
+    by their names within the layer. `differences` say where PyTorch computes otherwise.
+    """
+
+    modules: dict[str, str] = field(default_factory=dict[str, str])
+    tensors: dict[str, Stored] = field(default_factory=dict[str, Stored])
+    differences: list[str] = field(default_factory=list[str])
+
+
+@dataclass(frozen=True)
+class Porter:
+    """Ports the layers of `source`. `maps` has the spatial rank of each one's input, or 0."""
+
+    source: Source
+    maps: Mapping[Layer, int]
+
+    def port(self, layer: Layer) -> Port | None:
+        """The port of the layer with all inside it, or None if it is no class that we port."""
+        methods: dict[str, Callable[[Layer], Port]] = {
+            r"dense": self._dense,
+            r"(depthwise_|separable_)?conv(olution)?\dd(_transpose)?": self._convolution,
+            r"(reversible_)?embedding": self._embedding,
+            r"batch_normalization(_v\d)?": self._batch_norm,
+            r"(layer|group|layer_or_group|rms)_normalization": self._norm,
+            r"p_re_lu": self._prelu,
+            r"(simple_rnn|lstm|gru)(_cell)?": self._recurrent,
+            r"bidirectional": self._bidirectional,
+            r"(multi_head|group(ed)?_query)_attention": self._attention,
+        }
+        for kinds, method in methods.items():
+            if re.fullmatch(kinds, layer.kind):
+                return method(layer)
+        return None
+
+    def _weights(self, layer: Layer, needed: str, optional: str = "") -> dict[str, Stored]:
+        leaves = layer.weights.keys()
+        if any(info.dtype.kind != "float" for info in layer.weights.values()):
+            raise UnportableError("it is quantized; add --dequantize")
+        if not set(needed.split()) <= leaves <= set(f"{needed} {optional}".split()):
+            raise UnportableError("the weights chosen are not those of Keras's class")
+        return {leaf: unread(self.source, info.name) for leaf, info in layer.weights.items()}
+
+    def _dense(self, layer: Layer) -> Port:
+        weights = self._weights(layer, "kernel", "bias")
+        _require(len(weights["kernel"].shape) == 2)
+        port = Port()
+        _add_linear(port, "", weights["kernel"], weights.get("bias"))
+        return port
+
+    def _convolution(self, layer: Layer) -> Port:
+        leaves = {"kernel", "depthwise_kernel", "pointwise_kernel"} & layer.weights.keys()
+        is_separable = layer.kind.startswith("separable")
+        _require(len(leaves) == 1 + is_separable and ("pointwise_kernel" in leaves) == is_separable)
+        weights = self._weights(layer, " ".join(leaves), "bias")
+        kernel, bias = weights[min(leaves)], weights.get("bias")
+        rank = int(re.findall(r"\d", layer.kind)[0])
+        _require(all(len(weights[leaf].shape) == rank + 2 for leaf in leaves))
+        *window, inputs, outputs = kernel.shape
+        port, groups = Port(), layer.options.get("groups", 1)
+        is_transposed = layer.kind.endswith("transpose")
+        arguments = _geometry(layer, window, is_transposed, port.differences)
+        if layer.kind.startswith(("depthwise", "separable")):
+            kernel, groups = reshaped(kernel, (*window, 1, inputs * outputs)), inputs
+        _require(isinstance(groups, int))
+        if groups != 1:
+            arguments["groups"] = groups
+        name = f"ConvTranspose{rank}d" if is_transposed else f"Conv{rank}d"
+        if is_separable:
+            _add_convolution(port, "depthwise", name, kernel, None, arguments)
+            _add_convolution(port, "pointwise", name, weights["pointwise_kernel"], bias, {})
+        else:
+            _add_convolution(port, "", name, kernel, bias, arguments)
+        return port
+
+    def _embedding(self, layer: Layer) -> Port:
+        table = self._weights(layer, "embeddings")["embeddings"]
+        port = Port({"": _call("Embedding", *table.shape)}, {"weight": table})
+        if layer.options.get("mask_zero"):
+            port.differences.append(
+                "Keras masks the id 0 in the layers that follow; in PyTorch, pack the sequences "
+                "or pass a mask"
+            )
+        return port
+
+    def _batch_norm(self, layer: Layer) -> Port:
+        weights = self._weights(layer, "moving_mean moving_variance", "gamma beta")
+        mean = _flat(weights["moving_mean"])
+        port = Port(tensors=_affine(weights, needs_both=True, flat=True))
+        arguments: dict[str, Any] = {"eps": _epsilon(layer, port)}
+        momentum = layer.options.get("momentum", 0.99)
+        if isinstance(momentum, float):
+            arguments["momentum"] = round(1 - momentum, 6)
+        if not port.tensors:
+            arguments["affine"] = False
+        port.tensors |= {"running_mean": mean, "running_var": _flat(weights["moving_variance"])}
+        port.tensors["num_batches_tracked"] = filled(DType.of("int64"), (), 0)
+        port.modules[""] = _call(f"BatchNorm{self.maps.get(layer) or 1}d", *mean.shape, **arguments)
+        return port
+
+    def _norm(self, layer: Layer) -> Port:
+        weights, options = self._weights(layer, "", "gamma beta scale"), layer.options
+        if "scale" in weights:
+            weights["gamma"] = weights.pop("scale")
+        shape = next(iter(weights.values())).shape
+        is_group = layer.kind.startswith("group")
+        port = Port(tensors=_affine(weights, needs_both=is_group, flat=False))
+        if layer.kind.startswith("rms"):
+            port.modules[""] = _call("RMSNorm", shape, eps=options.get("epsilon", 1e-6))
+        elif is_group:
+            groups = shape[0] if options.get("groups") == -1 else options.get("groups", "GROUPS")
+            port.modules[""] = f"GroupNorm({groups}, {shape[0]}, eps={_epsilon(layer, port)!r})"
+        else:
+            bias = {} if "beta" in weights else {"bias": False}
+            port.modules[""] = _call("LayerNorm", shape, eps=_epsilon(layer, port), **bias)
+            if layer.kind.startswith("layer_or_group"):
+                port.differences.append("it may be a GroupNorm instead, which has the same tensors")
+            if options.get("rms_scaling"):
+                port.differences.append(
+                    "with rms_scaling Keras divides by the deviation but subtracts no mean, "
+                    "which no module of PyTorch does"
+                )
+        if not is_group and self.maps.get(layer):
+            port.differences.append(
+                "it normalizes feature maps, and PyTorch's module takes the last axes: "
+                "move the channels last around it"
+            )
+        return port
+
+    def _prelu(self, layer: Layer) -> Port:
+        alpha = self._weights(layer, "alpha")["alpha"]
+        if math.prod(alpha.shape[:-1]) != 1:
+            raise UnportableError("it has a slope for each position, and PyTorch one for a channel")
+        return Port({"": _call("PReLU", math.prod(alpha.shape))}, {"weight": _flat(alpha)})
+
+    def _recurrent(self, layer: Layer) -> Port:
+        port = self._direction(layer, "" if layer.kind.endswith("_cell") else "_l0", {})
+        if layer.options.get("go_backwards"):
+            port.differences.append("Keras reads the sequence backwards: flip it in time first")
+        return port
+
+    def _bidirectional(self, layer: Layer) -> Port:
+        sides = sorted(layer.children.values(), key=lambda side: side.name, reverse=True)
+        if [side.name.partition("_")[0] for side in sides] != ["forward", "backward"]:
+            raise UnportableError("the file does not tell its two directions apart")
+        forward = self._direction(sides[0], "_l0", {"bidirectional": True})
+        backward = self._direction(sides[1], "_l0_reverse", {"bidirectional": True})
+        if forward.modules != backward.modules:
+            raise UnportableError("its two directions differ in class or size")
+        forward.tensors |= backward.tensors
+        forward.differences += (d for d in backward.differences if d not in forward.differences)
+        if sides[0].options.get("go_backwards"):
+            forward.differences.append("Keras reads the sequence backwards: flip it in time first")
+        if layer.options.get("merge_mode", "concat") != "concat":
+            forward.differences.append(
+                f"Keras merges the directions by {layer.options['merge_mode']!r}, "
+                "and PyTorch concatenates them"
+            )
+        if sides[0].options.get("return_sequences") is False:
+            forward.differences.append(
+                "Keras returns each direction's final state: use h_n, and not output[:, -1]"
+            )
+        return forward
+
+    def _direction(self, layer: Layer, suffix: str, arguments: dict[str, Any]) -> Port:
+        if layer.kind.removesuffix("_cell") not in _RECURRENT:
+            raise UnportableError("PyTorch has no such recurrent layer")
+        name, gates = _RECURRENT[layer.kind.removesuffix("_cell")]
+        weights = self._weights(layer, "kernel recurrent_kernel", "bias")
+        kernel, recurrent, bias = (
+            weights["kernel"],
+            weights["recurrent_kernel"],
+            weights.get("bias"),
+        )
+        _require(len(kernel.shape) == len(recurrent.shape) == 2)
+        units = recurrent.shape[0]
+        _require(kernel.shape[1] == recurrent.shape[1] == gates * units)
+        port = Port(tensors={"weight_ih": transposed(kernel), "weight_hh": transposed(recurrent)})
+        width = (gates * units,)
+        if bias is None:
+            arguments = {"bias": False, **arguments}
+        elif bias.shape == (2, *width):
+            port.tensors["bias_ih"] = reshaped(rows(bias, 0, 1), width)
+            port.tensors["bias_hh"] = reshaped(rows(bias, 1, 2), width)
+        else:
+            _require(bias.shape == width)
+            port.tensors |= {"bias_ih": bias, "bias_hh": filled(bias.dtype, width, 0)}
+        if name == "GRU":  # Keras has the gates in the order update, reset, new.
+            for label, tensor in port.tensors.items():
+                gate = [rows(tensor, n * units, (n + 1) * units) for n in range(3)]
+                port.tensors[label] = joined(gate[1], gate[0], gate[2])
+            if layer.options.get("reset_after") is False or (bias and bias.shape == width):
+                port.differences.append(
+                    "without reset_after Keras applies the reset gate before the recurrent "
+                    "kernel, and torch.nn.GRU after it, so it gives other answers: write the cell "
+                    "yourself, with these weights"
+                )
+        activations = {"activation": "tanh", "recurrent_activation": "sigmoid"}
+        if name == "RNN" and layer.options.get("activation") == "relu":
+            activations, arguments = {}, {"nonlinearity": "relu", **arguments}
+        for option, fixed in activations.items():
+            if layer.options.get(option, fixed) != fixed:
+                port.differences.append(
+                    f"its {option} is {layer.options[option]!r}, and torch.nn.{name} always uses "
+                    f"{fixed}, so it gives other answers"
+                )
+        if suffix:
+            arguments = {"batch_first": True, **arguments}
+        port.modules[""] = _call(
+            name if suffix else f"{name}Cell", kernel.shape[0], units, **arguments
+        )
+        port.tensors = {label + suffix: tensor for label, tensor in port.tensors.items()}
+        return port
+
+    def _attention(self, layer: Layer) -> Port:
+        parts = {name for name, part in layer.children.items() if part.weights}
+        if parts != set(_PROJECTIONS) or layer.weights:
+            raise UnportableError("it has other parts than the four projections")
+        weights = [self._weights(layer.children[name], "kernel", "bias") for name in _PROJECTIONS]
+        shapes = [part["kernel"].shape for part in weights]
+        _require(all(len(shape) == 3 for shape in shapes))
+        kernels = [
+            reshaped(part["kernel"], (math.prod(shape[:cut]), math.prod(shape[cut:])))
+            for part, shape, cut in zip(weights, shapes, (1, 1, 1, 2), strict=True)
+        ]
+        biases = [_flat(part["bias"]) for part in weights if "bias" in part]
+        _require(len(biases) in (0, 4))
+        port, (size, heads, _) = Port(), shapes[0]
+        if {kernel.shape[1] for kernel in kernels} != {size} or kernels[3].shape[0] != size:
+            for at, name in enumerate(_PROJECTIONS):
+                _add_linear(port, name, kernels[at], biases[at] if biases else None)
+            port.differences.append(
+                "torch.nn.MultiheadAttention needs heads times key_dim to equal the width of the "
+                "query and the output, so this is four Linear layers: split their outputs into "
+                f"{heads} heads, and use scaled_dot_product_attention"
+            )
+            return port
+        arguments: dict[str, Any] = {"batch_first": True}
+        inputs = [transposed(kernel) for kernel in kernels[:3]]
+        if {kernel.shape[0] for kernel in kernels} == {size}:
+            port.tensors["in_proj_weight"] = joined(*inputs)
+        else:
+            port.tensors |= {f"{x}_proj_weight": t for x, t in zip("qkv", inputs, strict=True)}
+            arguments |= {"kdim": kernels[1].shape[0], "vdim": kernels[2].shape[0]}
+        port.tensors["out_proj.weight"] = transposed(kernels[3])
+        if biases:
+            port.tensors |= {"in_proj_bias": joined(*biases[:3]), "out_proj.bias": biases[3]}
+        else:
+            arguments["bias"] = False
+        port.modules[""] = _call("MultiheadAttention", size, heads, **arguments)
+        if _numbers(layer.options.get("attention_axes"), 1) != (1,):
+            port.differences.append("it attends over other axes than one sequence: flatten those")
+        if layer.options.get("sliding_window"):
+            port.differences.append("it has a sliding window: pass that as attn_mask")
+        return port
+
+
+def _add_linear(port: Port, part: str, kernel: Stored, bias: Stored | None) -> None:
+    _add(port, part, "Linear", kernel.shape, {}, transposed(kernel), bias)
+
+
+def _add_convolution(
+    port: Port, part: str, name: str, kernel: Stored, bias: Stored | None, arguments: dict[str, Any]
+) -> None:
+    """Keras has [*window, in, out] and PyTorch [out, in, *window]. Both swap them if transposed."""
+    *window, inputs, outputs = kernel.shape
+    weight = transposed(kernel, (len(window) + 1, len(window), *range(len(window))))
+    channels = (
+        (outputs, inputs) if "Transpose" in name else (inputs * arguments.get("groups", 1), outputs)
+    )
+    _add(port, part, name, (*channels, tuple(window)), arguments, weight, bias)
+
+
+def _add(
+    port: Port,
+    part: str,
+    name: str,
+    sizes: Iterable[object],
+    arguments: dict[str, Any],
+    weight: Stored,
+    bias: Stored | None,
+) -> None:
+    prefix = f"{part}." if part else ""
+    port.tensors[f"{prefix}weight"] = weight
+    if bias:
+        port.tensors[f"{prefix}bias"] = bias
+    port.modules[part] = _call(name, *sizes, **arguments, **({} if bias else {"bias": False}))
+
+
+def _geometry(
+    layer: Layer, window: list[int], is_transposed: bool, differences: list[str]
+) -> dict[str, Any]:
+    """The stride, dilation and padding that give Keras's output, as far as any do."""
+    options, rank = layer.options, len(window)
+    strides = _numbers(options.get("strides"), rank)
+    dilation = _numbers(options.get("dilation_rate"), rank)
+    _require(len(strides) == len(dilation) == rank)
+    arguments: dict[str, Any] = {
+        name: numbers
+        for name, numbers in (("stride", strides), ("dilation", dilation))
+        if set(numbers) != {1}
+    }
+    spans = [(size - 1) * step + 1 for size, step in zip(window, dilation, strict=True)]
+    overlaps = [span - stride for span, stride in zip(spans, strides, strict=True)]
+    padding = options.get("padding", "valid")
+    if is_transposed and options.get("output_padding") is not None:
+        differences.append("Keras's output_padding counts otherwise: crop or pad to Keras's size")
+    elif is_transposed:
+        if min(overlaps) < 0:
+            arguments["output_padding"] = tuple(max(0, -overlap) for overlap in overlaps)
+        if padding == "same":
+            crops = [max(0, overlap) for overlap in overlaps]
+            arguments["padding"] = tuple(crop // 2 for crop in crops)
+            if any(crop % 2 for crop in crops):
+                differences.append(
+                    "'same' padding crops unevenly here: cut the output's end, to the input's "
+                    "size times the stride"
+                )
+    elif padding == "same" and set(strides) == {1}:
+        arguments["padding"] = "same"
+    elif padding == "same" and set(spans) != {1}:
+        differences.append(
+            "PyTorch has no 'same' padding with a stride: pad each axis first, in all by "
+            "max(0, (ceil(size / stride) - 1) * stride + window - size), the larger half at its end"
+        )
+    elif padding == "causal":
+        differences.append(f"its padding is causal: put {spans[0] - 1} zeros before the sequence")
+    return arguments
+
+
+def _affine(weights: dict[str, Stored], *, needs_both: bool, flat: bool) -> dict[str, Stored]:
+    """A normalization's weight and bias, with a neutral one where PyTorch cannot go without."""
+    found = {
+        leaf: _flat(weights[leaf]) if flat else weights[leaf]
+        for leaf in ("gamma", "beta")
+        if leaf in weights
+    }
+    if not found:
+        return {}
+    like = next(iter(found.values()))
+    tensors = {"weight": found.get("gamma") or filled(like.dtype, like.shape, 1)}
+    if needs_both or "beta" in found:
+        tensors["bias"] = found.get("beta") or filled(like.dtype, like.shape, 0)
+    return tensors
+
+
+def _epsilon(layer: Layer, port: Port) -> object:
+    epsilon = layer.options.get("epsilon", _KERAS_EPSILON)
+    if epsilon != _TORCH_EPSILON:
+        which = "its epsilon" if "epsilon" in layer.options else "Keras's default epsilon"
+        port.differences.append(f"{which} is {epsilon}, and PyTorch's 1e-05: pass eps={epsilon}")
+    return epsilon
+
+
+def _numbers(option: object, count: int) -> tuple[int, ...]:
+    """An option that is a list of integers, one for all, or absent for ones."""
+    items = cast(list[Any], option) if isinstance(option, list) else [option or 1] * count
+    _require(all(isinstance(item, int) for item in items))
+    return cast(tuple[int, ...], tuple(items))
+
+
+def _flat(tensor: Stored) -> Stored:
+    return reshaped(tensor, (math.prod(tensor.shape),))
+
+
+def _require(fits: bool) -> None:
+    if not fits:
+        raise UnportableError("its weights or options are not those of Keras's class")
+
+
+def _call(name: str, *values: object, **named: object) -> str:
+    arguments = [*map(repr, values), *(f"{key}={value!r}" for key, value in named.items())]
+    return f"{name}({', '.join(arguments)})"
