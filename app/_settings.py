@@ -32,6 +32,9 @@ class Settings(GrpcSettings, PredictSettings):
     poll_seconds: float = Field(
         1, ge=0, description="how often watched folders are looked at; 0 for only once"
     )
+    allowed_base_paths: Annotated[list[str], NoDecode] = Field(
+        [], description="prefixes, with commas between, that a config sent over gRPC may name"
+    )
     catalog: SecretStr | None = Field(None, description="postgresql://... of a shared store")
     objects: SecretStr | None = Field(None, description="s3://... of a shared store")
     keep_revisions: int | None = Field(
@@ -84,7 +87,7 @@ class Settings(GrpcSettings, PredictSettings):
     )
     access_log: bool = Field(False, description="log every request, not only failures")
 
-    @field_validator("models", "allowed_hosts", mode="before")
+    @field_validator("models", "allowed_base_paths", "allowed_hosts", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         if isinstance(value, str):

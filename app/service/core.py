@@ -1,10 +1,12 @@
 """What all requests share: the store, the threads that may block on it, and the limits' counts."""
 
 import asyncio
+import os
 from collections import Counter
 from collections.abc import Generator, Hashable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 from ...predict.door import Predictor
@@ -13,11 +15,11 @@ from ...tensor import ResourceExhaustedError, UnavailableError
 from .._monitoring import monitoring_path
 from .._predict_options import predict_options
 from .._settings import Settings
-from ..watch.config import ConfigPoller
+from ..watch.reloading import ModelConfig
 from ..watch.watcher import Watcher
 from .access import Access
 from .limits import Limits
-from .metrics import Metrics
+from .metrics import SHARED_FOLDER, Metrics
 from .threads import Threads
 
 
@@ -71,7 +73,9 @@ class Service:
         prepare = self.predictor.prepare if settings.preload else None
         self.watcher = Watcher(self.backend, settings.poll_seconds, prepare)
         parts.callback(self.watcher.close)
-        parts.callback(ConfigPoller(settings, self.watcher.watch).close)
+        shared = os.environ.get(SHARED_FOLDER) if settings.workers > 1 else None
+        self.config = ModelConfig(settings, self.watcher.watch, Path(shared) if shared else None)
+        parts.callback(self.config.close)
 
     def close(self) -> None:
         self._parts.close()

@@ -1,17 +1,16 @@
-"""What a PATH to serve means, and whether its files have changed."""
+"""What a PATH to serve means, and which versions its folder holds."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ...loader.trees import RemotePath, TreePath, is_url, locate, suffixed
 from ...runtime.names import check_name
 from ...tensor import InvalidArgumentError, NotFoundError
-from ...tensor.buffers import Hasher
 
 _NUMBER = re.compile(r"[0-9]{1,18}")
-_PARTS = ("variables", "assets", "assets.extra")
 _MODEL_FILES = re.compile(r"saved_model\.pb(txt)?|checkpoint|variables(\..*)?")
 
 
@@ -25,25 +24,32 @@ class Policy:
 
 @dataclass(frozen=True)
 class Watched:
-    """A model to serve: one at `path` or, if that `is_base`, the numbered ones inside it."""
+    """A model to serve: one at `path` or, if that `is_base`, the numbered ones inside it.
+
+    One that `is_listed` in a config, and not on the command line, may fail while others serve.
+    """
 
     name: str
-    path: Path
+    path: TreePath
     is_base: bool
     policy: Policy = Policy()
     labels: Mapping[str, int] = field(default_factory=dict[str, int])
+    is_listed: bool = False
 
     @staticmethod
     def parse(text: str) -> "Watched":
         """Read `[NAME=]PATH`."""
         name, separator, rest = text.partition("=")
-        is_named = bool(separator) and "/" not in name and not Path(text).exists()
-        path = Path(os.path.abspath(os.path.expanduser(rest if is_named else text)))
-        if not path.exists() and not Path(f"{path}.index").exists():
+        is_named = bool(separator) and "/" not in name and not os.path.exists(text)
+        path = place_of(rest if is_named else text)
+        if not path.exists() and not suffixed(path, ".index").exists():
             raise NotFoundError(f"{path} does not exist; give a model, or a folder of versions")
         if not is_named:
-            found = next(place for place in (path, *path.parents) if not _is_part(place.name))
-            name = found.name if found.is_dir() else found.name.partition(".")[0]
+            found = path
+            while _NUMBER.fullmatch(found.name) or _MODEL_FILES.fullmatch(found.name):
+                found = found.parent
+            is_file = found == path and not path.is_dir()
+            name = found.name.partition(".")[0] if is_file else found.name
         try:
             check_name("model", name)
         except InvalidArgumentError as error:
@@ -51,12 +57,12 @@ class Watched:
         is_base = path.is_dir() and (bool(numbered(path)) or not any(path.iterdir()))
         return Watched(name, path, is_base)
 
-    def candidates(self) -> dict[int | None, Path]:
+    def candidates(self) -> dict[int | None, TreePath]:
         """Its models by version, highest first. None is for a path that has no number."""
         if not self.is_base:
             number = int(self.path.name) if _NUMBER.fullmatch(self.path.name) else None
-            return {number: self.path}
-        found, only = numbered(self.path), self.policy.only
+            return {number: afresh(self.path)}
+        found, only = numbered(afresh(self.path)), self.policy.only
         return {v: found[v] for v in sorted(found, reverse=True) if only is None or v in only}
 
 
@@ -71,41 +77,19 @@ def by_name(models: Iterable[Watched]) -> dict[str, Watched]:
     return found
 
 
-def _is_part(name: str) -> bool:
-    return bool(_NUMBER.fullmatch(name) or _MODEL_FILES.fullmatch(name))
+def place_of(text: str) -> TreePath:
+    """A path or a URL as it was typed. It does not depend on the working folder from now on."""
+    if "\0" in text:
+        raise InvalidArgumentError(f"expected a path or a URL, found {text!r}")
+    path = locate(text if is_url(text) else os.path.expanduser(text))
+    return Path(os.path.abspath(path)) if isinstance(path, Path) else path
 
 
-def numbered(base: Path) -> dict[int, Path]:
-    paths = sorted(base.iterdir()) if base.is_dir() else []
+def afresh(path: TreePath) -> TreePath:
+    """The same path, with nothing remembered about what is there."""
+    return path.afresh() if isinstance(path, RemotePath) else path
+
+
+def numbered(base: TreePath) -> dict[int, TreePath]:
+    paths = sorted(base.iterdir(), key=str) if base.is_dir() else []
     return {int(p.name): p for p in paths if _NUMBER.fullmatch(p.name) and p.is_dir()}
-
-
-def lacks_graph(folder: Path) -> bool:
-    """Whether it is a SavedModel whose graph has yet to arrive. It would open as a checkpoint."""
-    return (folder / "variables").is_dir() and not any(folder.glob("saved_model.pb*"))
-
-
-def stamp(path: Path, store: Path) -> str:
-    """A value that changes when any file that may be part of the model at `path` does."""
-    if path.is_dir() and path.name not in _PARTS:
-        root, files = path, list(_walk(path, store, 8))
-    else:
-        root = path.parent.parent if path.parent.name in _PARTS else path.parent
-        files = list(_walk(root, store, 0))
-        files += [file for part in _PARTS for file in _walk(root / part, store, 8)]
-    hasher = Hasher().update(os.fsencode(path.relative_to(root)))
-    for file in sorted(files):
-        status = file.stat()
-        mark = (str(file.relative_to(root)), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        hasher.update(ascii(mark).encode())
-    return hasher.hexdigest()
-
-
-def _walk(folder: Path, store: Path, depth: int) -> Iterator[Path]:
-    if not folder.is_dir() or folder == store:
-        return
-    for path in folder.iterdir():
-        if path.is_file():
-            yield path
-        elif depth and not path.name.startswith("."):
-            yield from _walk(path, store, depth - 1)

@@ -227,8 +227,8 @@ def test_an_empty_path_is_no_path():
         ("--model_config_file=file", '{"model_config_list": {}}', "protobuf's text format"),
         (
             "--model_config_file=file",
-            'model_config_list { config { name: "m" base_path: "gs://b/m" } }',
-            "expected a local folder",
+            'model_config_list { config { name: "m" base_path: "hdfs://b/m" } }',
+            "found hdfs://",
         ),
         ("--batching_parameters_file=file", "", "add --enable-batching"),
         ("--saved_model_tags=serve,gpu", "", "cannot be honoured"),

@@ -1,0 +1,240 @@
+"""Bring one model's versions and labels in step with its folder.
+
+A version is imported as LOADING, prepared, and only then made AVAILABLE, so the one before it
+serves on until then. One that fails is tried again when its files change, or after a while.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...loader.trees import RemotePath, TreePath
+from ...runtime import VersionInfo
+from ...runtime.records import VersionState
+from ...storage.backend import Backend
+from ...storage.records import Address, Head
+from ...tensor import NotFoundError, UnavailableError, VarhouseError
+from ._importing import Found, import_folder
+from .folders import Watched
+from .stamps import stamp
+
+OUTAGE_RETRY_SECONDS = 2
+
+_log = logging.getLogger("varhouse")
+_RETRY_SECONDS = 60
+_RELIST_SECONDS = 60
+"""How often a version that serves is listed in its bucket, where each listing is paid for."""
+
+
+class _Imported(NamedTuple):
+    """The files that had this `stamp` are stored as `version`."""
+
+    stamp: str
+    version: int
+    stamped_at: float
+
+
+class _Failed(NamedTuple):
+    stamp: str
+    error: str
+    retry_at: float
+
+
+class Versions:
+    """What the watcher knows of one model. Its thread calls `follow` and `retire`; any may ask.
+
+    A folder is known by its number, or by None if it has none.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        backend: Backend,
+        prepare: Callable[[Head], object] | None,
+        closing: threading.Event,
+    ) -> None:
+        self._name, self._backend, self._prepare, self._closing = name, backend, prepare, closing
+        self._synced: Watched | None = None
+        """The model as it was configured when its folder was last looked into."""
+        self._outcomes: dict[int | None, _Imported | _Failed] = {}
+        self._stamps_seen: dict[int | None, str] = {}
+        self._loading: Address | None = None
+        self._outage: _Failed | None = None
+        """Why its folder cannot be looked into."""
+        self.has_failed = False
+        """Whether something went wrong, and it has no version to serve."""
+
+    @property
+    def is_loading(self) -> bool:
+        return self._loading is not None
+
+    @property
+    def is_unreadable(self) -> bool:
+        return self._outage is not None
+
+    def pending(self) -> list[VersionInfo]:
+        outcomes, outage, loading = self._outcomes.copy(), self._outage, self._loading
+        if outage is not None and self.has_failed:
+            outcomes[None] = outage
+        found = {
+            number: VersionInfo(number or 0, "END", None, outcome.error)
+            for number, outcome in outcomes.items()
+            if isinstance(outcome, _Failed)
+        }
+        if loading is not None:
+            found[loading.version] = VersionInfo(loading.version or 0, "LOADING", None)
+        return list(found.values())
+
+    def follow(self, model: Watched, *, is_awaited: bool) -> list[str]:
+        """Returns what fails, if the model is new or changed, or has nothing to serve.
+
+        If it `is_awaited`, the caller may have mended something, so that is tried again at once.
+        """
+        is_new = self._synced != model or (is_awaited and self.has_failed)
+        if is_awaited or self._outage is None or time.monotonic() >= self._outage.retry_at:
+            self._try_to_sync(model, is_new)
+        outcomes = (self._outage, *self._outcomes.values())
+        failures = [outcome.error for outcome in outcomes if isinstance(outcome, _Failed)]
+        self.has_failed = bool(failures) and self._backend.find(Address(self._name)) is None
+        return failures if is_new or self.has_failed else []
+
+    def retire(self) -> None:
+        self._end_others([])
+
+    def _try_to_sync(self, model: Watched, is_new: bool) -> None:
+        """While a bucket or a mount is away, what the store has serves on."""
+        began = time.monotonic()
+        try:
+            if is_new or model.is_base or self.has_failed:
+                self._sync(model, is_new)
+        except (VarhouseError, OSError) as error:
+            served = self._served()  # This raises if it is the catalog that is away.
+            if self._outage is None:
+                _log.error("cannot look for versions of model %r: %s", self._name, error)
+                for version in served if self._synced is None else ():
+                    self._go_live(version)
+            # One that is slow to fail must leave most of the time to the other models.
+            now = time.monotonic()
+            pause = min(max(4 * (now - began), OUTAGE_RETRY_SECONDS), _RETRY_SECONDS)
+            self._outage = _Failed("", str(error), now + pause)
+        else:
+            if self._outage is not None:
+                _log.info("the versions of model %r can be looked for again", self._name)
+            self._outage = None
+
+    def _sync(self, model: Watched, is_new: bool) -> None:
+        name, origins = self._name, self._backend.origins(self._name)
+        stored = {version for version, origin in origins.items() if origin.state is not None}
+        highest_deleted = max(origins.keys() - stored, default=-1)
+        candidates = model.candidates()
+        if is_new and not candidates and model.policy.only is None:
+            example = model.path / "1"
+            _log.warning("model %r has no versions yet: expected folders such as %s", name, example)
+        live: list[int] = []
+        for number, path in candidates.items():
+            if len(live) == model.policy.latest:
+                break
+            # What was deleted stays so, and neither does an older folder take its place.
+            if number is None or number in stored or number > highest_deleted:
+                version = self._bring_up(number, path, in_base=model.is_base, at_once=is_new)
+                if version is not None:
+                    live.append(version)
+        self._outcomes = {n: outcome for n, outcome in self._outcomes.items() if n in candidates}
+        served = {version for version, origin in origins.items() if origin.state == "AVAILABLE"}
+        if is_new or set(live) != served:
+            self._move_labels(model, live, is_new)  # First, so that none leads to an ended version.
+        if live:  # With nothing to take over, say when a mount is gone, the old one serves on.
+            self._end_others(live)
+        self._synced = model
+
+    def _served(self) -> list[int]:
+        origins = self._backend.origins(self._name)
+        return [version for version, origin in origins.items() if origin.state == "AVAILABLE"]
+
+    def _move_labels(self, model: Watched, live: list[int], is_new: bool) -> None:
+        name = self._name
+        for label, version in model.labels.items():
+            if version in live:
+                self._backend.set_label(name, label, version=version, revision=None).result()
+            elif is_new:
+                _log.warning("label %r of model %r waits for version %d", label, name, version)
+        for label in (self._synced or model).labels.keys() - model.labels.keys():
+            with suppress(NotFoundError):
+                self._backend.remove_label(name, label).result()
+
+    def _end_others(self, live: list[int]) -> None:
+        ended: dict[int, VersionState] = {v: "END" for v in self._served() if v not in live}
+        if ended:
+            self._backend.set_states(self._name, ended).result()
+            _log.info("model %r no longer serves versions %s", self._name, sorted(ended))
+
+    def _bring_up(
+        self, number: int | None, path: TreePath, *, in_base: bool, at_once: bool
+    ) -> int | None:
+        """The version that the folder serves as, if it does."""
+        last, head, now = self._outcomes.get(number), None, time.monotonic()
+        if isinstance(last, _Imported):
+            head = self._backend.find(Address(self._name, last.version))
+        serving = head.version if head is not None and head.state == "AVAILABLE" else None
+        is_settled = serving is not None and isinstance(path, RemotePath) and not at_once
+        if isinstance(last, _Imported) and is_settled:
+            if now < last.stamped_at + _RELIST_SECONDS:
+                return serving
+            self._outcomes[number] = last._replace(stamped_at=now)
+
+        current = stamp(path, self._backend.folder)
+        if last is None or last.stamp != current:
+            # It may still be being copied, so see whether it stays as it is.
+            is_due = at_once or self._stamps_seen.get(number) == current
+            self._stamps_seen[number] = current
+        elif isinstance(last, _Failed):
+            is_due = at_once or now >= last.retry_at
+        else:
+            # One that has ended is wanted again. One that was deleted is not.
+            is_due = head is not None and serving is None
+        if not is_due:
+            return serving
+        return self._load(Found(Address(self._name, number), path, current, in_base), serving)
+
+    def _load(self, found: Found, serving: int | None) -> int | None:
+        self._loading, number = found.address, found.address.version
+        try:
+            version = import_folder(self._backend, found, self._closing)
+            self._outcomes[number] = _Imported(found.stamp, version, time.monotonic())
+            return self._go_live(version)
+        except Exception as error:
+            if self._closing.is_set():
+                return serving
+            is_bug = not isinstance(error, VarhouseError | OSError)
+            _log.error(
+                "cannot serve %s as model %r: %s", found.path, self._name, error, exc_info=is_bug
+            )
+            pause = OUTAGE_RETRY_SECONDS if isinstance(error, UnavailableError) else _RETRY_SECONDS
+            self._outcomes[number] = _Failed(found.stamp, str(error), time.monotonic() + pause)
+            return None
+        finally:
+            self._loading = None
+            self._backend.wake(self._name)
+
+    def _go_live(self, version: int) -> int | None:
+        name = self._name
+        head = self._backend.find(Address(name, version))
+        if head is None:
+            return None
+        is_live = head.state == "AVAILABLE"
+        if is_live:
+            self._loading = None  # Reads need not wait for it to be prepared.
+        try:
+            if self._prepare is not None:
+                self._prepare(head)
+        except VarhouseError as error:
+            if not is_live:
+                raise
+            _log.error("%s", error)
+        if not is_live:
+            self._backend.set_states(name, {version: "AVAILABLE"}).result()
+        _log.info("model %r serves version %d at revision %d", name, version, head.revision)
+        return version

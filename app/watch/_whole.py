@@ -1,0 +1,53 @@
+"""Refuse a watched version whose files are not all there, though those that are would open.
+
+Damage within a file, and a missing checkpoint or shard, are the loader's to find.
+"""
+
+import re
+
+from ...loader.tensorflow.saved_model import GRAPH_FILES, graph_file, whole_meta_graph
+from ...loader.tensorflow.startup import assets
+from ...loader.trees import TreePath
+from ...storage.backend import Backend
+from ...storage.records import Address
+from ...tensor import FailedPreconditionError, Source
+from .folders import numbered
+from .stamps import PARTS
+
+_BESIDE_A_GRAPH = {*PARTS, "debug", "fingerprint.pb", "keras_metadata.pb"}
+_SHARD = re.compile(r".*(-\d{5}-of-(?!00001)\d{5}\.safetensors|_\d{5}\.weights\.h5)")
+
+
+def check_files(folder: TreePath) -> None:
+    """Without its graph or its index, a part of a model would open as a model of its own."""
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set[str]()
+    if not names or names.intersection(GRAPH_FILES):
+        return
+    if (folder / "variables").is_dir() or names <= _BESIDE_A_GRAPH:
+        parts = ", ".join(sorted(names & _BESIDE_A_GRAPH))
+        raise FailedPreconditionError(f"{folder} has {parts} but no saved_model.pb yet")
+    has_index = any(name.endswith((".safetensors.index.json", ".weights.json")) for name in names)
+    if not has_index and any(_SHARD.fullmatch(name) for name in names):
+        raise FailedPreconditionError(f"{folder} has shards, but not yet the JSON that lists them")
+
+
+def check_version(backend: Backend, address: Address, folder: TreePath, source: Source) -> None:
+    """For one of a base path's numbered folders, opened as `source`."""
+    if graph_file(source):
+        for name in assets(whole_meta_graph(source)).values():
+            if not (folder / "assets" / name).exists():
+                raise FailedPreconditionError(f"{folder} lacks the graph's assets/{name}")
+    elif _follows_a_graph(backend, address, folder):
+        raise FailedPreconditionError(
+            f"{folder} has no saved_model.pb, so it cannot take over from a version that predicts; "
+            "export a SavedModel there, or send these weights with `varhouse push`"
+        )
+
+
+def _follows_a_graph(backend: Backend, address: Address, folder: TreePath) -> bool:
+    assert address.version is not None
+    serving = backend.find(Address(address.model))
+    if serving is not None:
+        return serving.version < address.version and bool(backend.source(serving).signatures)
+    before = (path for number, path in numbered(folder.parent).items() if number < address.version)
+    return any((path / name).is_file() for path in before for name in GRAPH_FILES)
