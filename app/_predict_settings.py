@@ -36,13 +36,13 @@ class PredictSettings(BaseSettings):
         False, description="run uploaded graphs even if they touch files or run Python"
     )
     max_spare_engines: int = Field(
-        4, ge=1, description="engines kept for pinned labels and superseded uploads"
+        4, ge=1, description="loaded graphs kept for older uploads that have no label"
     )
     rest_api_timeout_in_ms: int = Field(
         30_000, ge=0, lt=1 << 31, description="the longest that a signature may run; 0 for no limit"
     )
     rest_api_num_threads: int = Field(
-        0, ge=0, description="the most predictions at once; by default 4 a CPU, and at least 16"
+        0, ge=0, description="a version's predictions at once; by default 4 a CPU, at least 16"
     )
     tensorflow_intra_op_parallelism: int = Field(0, ge=0, description="threads within one op")
     tensorflow_inter_op_parallelism: int = Field(0, ge=0, description="ops that may run at once")

@@ -94,6 +94,7 @@ class RemoteModel(Model):
         inputs: Mapping[str, Any],
         *,
         signature: str | None = None,
+        revision: int | None = None,
         min_revision: int | None = None,
         timeout: float = WAIT_SECONDS,
     ) -> Prediction:
@@ -102,7 +103,7 @@ class RemoteModel(Model):
         A signature may write, so a request that has been sent is not tried again.
         """
         path = self._path.replace("/v1/", "/v2/", 1)
-        return infer(self._transport, path, inputs, signature, At(None, min_revision, timeout))
+        return infer(self._transport, path, inputs, signature, At(revision, min_revision, timeout))
 
     def commit(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +15,20 @@ from ..tensor.dtypes import Array
 from ._options import Batching
 from ._signature import Tensors
 
-Answer = tuple[int, Tensors]
-"""A revision, and the outputs computed on it."""
-Run = Callable[[Sequence[Tensors]], Awaitable[tuple[int, list[Tensors]]]]
+Run = Callable[[Sequence[Tensors]], Awaitable[list[Tensors]]]
 """Runs several sets of inputs on one revision."""
-_Request = tuple[Tensors, int, asyncio.Future[Answer]]  # Inputs, their rows, and the answer.
+
+
+class _Request(NamedTuple):
+    inputs: Tensors
+    rows: int
+    answer: asyncio.Future[Tensors]
 
 
 @dataclass(eq=False)
 class _Batch:
+    """Requests that will run together. It takes more until it is `full`, or starts."""
+
     requests: list[_Request] = field(default_factory=list[_Request])
     rows: int = 0
     full: asyncio.Event = field(default_factory=asyncio.Event)
@@ -40,7 +46,7 @@ class Batcher:
 
     async def submit(
         self, queue: Hashable, inputs: Tensors, run: Run, observe: Callable[[int], object]
-    ) -> Answer:
+    ) -> Tensors:
         """Requests of one `queue` share a `run`. `observe` is told each batch's size."""
         rows, limit = self._rows(inputs), self._options.max_batch_size
         key = queue, tuple(value.shape[1:] for _, value in sorted(inputs.items()))
@@ -55,10 +61,11 @@ class Batcher:
                 )
             self._waiting[queue] += 1
             batch = self._open[key] = _Batch()
-            self._tasks.add(task := asyncio.create_task(self._drive(key, batch, run, observe)))
+            task = asyncio.create_task(self._drive(key, batch, run, observe))
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        batch.requests.append((inputs, rows, answer))
+        answer: asyncio.Future[Tensors] = asyncio.get_running_loop().create_future()
+        batch.requests.append(_Request(inputs, rows, answer))
         batch.rows += rows
         if batch.rows == limit:
             batch.full.set()
@@ -66,7 +73,8 @@ class Batcher:
 
     def _rows(self, inputs: Tensors) -> int:
         (first, rows), *others = ((alias, len(value)) for alias, value in inputs.items())
-        if uneven := [(alias, size) for alias, size in others if size != rows]:
+        uneven = [(alias, size) for alias, size in others if size != rows]
+        if uneven:
             raise MismatchError.of(
                 [
                     (alias, f"found {size} rows, but {first!r} has {rows}; batching needs as many")
@@ -93,38 +101,41 @@ class Batcher:
         async with self._threads:
             if self._open.get(key) is batch:
                 del self._open[key]
-            self._waiting -= Counter([key[0]])
+            queue, _ = key
+            self._waiting[queue] -= 1
+            if not self._waiting[queue]:
+                del self._waiting[queue]
             observe(batch.rows)
-            await self._settle([r for r in batch.requests if not r[2].done()], run)
+            await self._settle([r for r in batch.requests if not r.answer.done()], run)
 
     async def _settle(self, requests: list[_Request], run: Run) -> None:
         """Halve a batch that fails until the requests at fault stand alone."""
         if not requests:
             return
         try:
-            revision, outputs = await self._run(requests, run)
+            outputs = await self._run(requests, run)
         except Exception as error:
             if len(requests) > 1 and isinstance(error, InvalidArgumentError):
                 await self._settle(requests[: len(requests) // 2], run)
                 await self._settle(requests[len(requests) // 2 :], run)
                 return
-            for *_, answer in requests:
+            for _, _, answer in requests:
                 if not answer.done():
                     answer.set_exception(error)
             return
         bounds = pairwise(accumulate((rows for _, rows, _ in requests), initial=0))
-        for (*_, answer), (start, stop) in zip(requests, bounds, strict=True):
+        for (_, _, answer), (start, stop) in zip(requests, bounds, strict=True):
             if not answer.done():
-                answer.set_result((revision, {a: v[start:stop] for a, v in outputs.items()}))
+                answer.set_result({a: v[start:stop] for a, v in outputs.items()})
 
-    async def _run(self, requests: list[_Request], run: Run) -> Answer:
-        joined = {a: np.concatenate([r[0][a] for r in requests]) for a in requests[0][0]}
+    async def _run(self, requests: list[_Request], run: Run) -> Tensors:
+        joined = {a: np.concatenate([r.inputs[a] for r in requests]) for a in requests[0].inputs}
         total, step = sum(rows for _, rows, _ in requests), self._options.largest_run
         pieces = [
             {alias: self._padded(value[start : start + step]) for alias, value in joined.items()}
             for start in range(0, total, step)
         ]
-        revision, results = await run(pieces)
+        results = await run(pieces)
         for piece, outputs in zip(pieces, results, strict=True):
             rows = len(next(iter(piece.values())))
             for alias, value in outputs.items():
@@ -133,7 +144,7 @@ class Batcher:
                         f"output {alias!r} has shape {list(value.shape)} for a batch of {rows} "
                         "rows, so it cannot be split; serve this model without batching"
                     )
-        return revision, {a: np.concatenate([r[a] for r in results]) for a in results[0]}
+        return {a: np.concatenate([r[a] for r in results]) for a in results[0]}
 
     def _padded(self, value: Array) -> Array:
         """Copies of the first row are valid input wherever that row is; zeros may not be."""

@@ -11,9 +11,9 @@ from functools import cache
 from typing import Any, Literal
 
 from ..loader.tensorflow.restore_op import VARIABLE_OPS, node_name
+from ._nodes import RESOURCE, Node, data_inputs, function_names
 from ._tensorflow import tensorflow
 
-Node = Any  # A NodeDef.
 _Use = Literal["variable", "table", "path"]
 
 _READS_VARIABLE = re.compile(
@@ -39,11 +39,10 @@ _LEAVES_PROCESS = re.compile(
     r"|\w*(TextLine|TFRecord|FixedLengthRecord|CSV|Sql|LMDB|Cache|Load)Dataset\w*"
 )
 # The function's arguments are the last inputs of these ops.
-_CALLS = re.compile(r"(Stateful)?PartitionedCall|(Stateless)?(If|Case|While)|BatchFunction")
+_CALLS = re.compile(r"(Stateful)?PartitionedCall|(Stateless)?(If|Case|While)")
 _LOOPS = ("While", "StatelessWhile")
 _FORWARDS_BY_POSITION = (*_LOOPS, "IdentityN")
-_LINGERS = re.compile(r"While$|^LoopCond|^For$|^BatchFunction|^(Un)?[Bb]atch$|Dataset|Queue|PyFunc")
-_RESOURCE = 20
+_LINGERS = re.compile(r"While$|^LoopCond|^For$|^(Un)?[Bb]atch$|Dataset|Queue|PyFunc")
 
 
 @dataclass
@@ -85,6 +84,11 @@ def op_def(op: str) -> Any:
 
 
 class GraphEffects:
+    """Finds the effects of parts of one graph, and remembers those of its functions.
+
+    A Graph owns it, and uses it on one thread.
+    """
+
     def __init__(self, graph_def: Any, assets: Collection[str]) -> None:
         """`assets` are the nodes that are fed an asset's path while the model loads."""
         self.nodes: dict[str, Node] = {node.name: node for node in graph_def.node}
@@ -136,11 +140,11 @@ class GraphEffects:
             effects.ops.add(node.op)
             if _leaves_process(node):
                 effects.unsafe.add(node.op)
-            inputs = _data_inputs(node)
+            inputs = data_inputs(node)
             uses: list[tuple[_Use, list[str], str]] = [
                 (use, inputs[at : at + 1], node.op) for use, at in _uses(node.op)
             ]
-            for name in filter(self._functions.__contains__, _function_names(node)):
+            for name in filter(self._functions.__contains__, function_names(node)):
                 inner = self._function(name)
                 effects.merge(inner)
                 skipped = len(inputs) - len(self._functions[name].signature.input_arg)
@@ -168,7 +172,7 @@ class GraphEffects:
 
     def _handle_inputs(self, node: Node, reference: str) -> list[str]:
         """The inputs through which a handle may have become the output `reference`."""
-        inputs = _data_inputs(node)
+        inputs = data_inputs(node)
         if node.op in _FORWARDS_BY_POSITION:
             at = int(reference.rpartition(":")[2]) if ":" in reference else 0
             return inputs[at : at + 1]
@@ -188,12 +192,14 @@ def _origins(
     seen: set[str] = set()
     pending = list(references)
     while pending:
-        if (reference := pending.pop()) in seen:
+        reference = pending.pop()
+        if reference in seen:
             continue
         seen.add(reference)
         name = node_name(reference)
         node = None if name in scope.fed else scope.nodes.get(name)
-        if inputs := upstream(node, reference) if node else []:
+        inputs = upstream(node, reference) if node else []
+        if inputs:
             pending += inputs
         else:
             yield name
@@ -203,20 +209,6 @@ def _path_inputs(node: Node, _: str) -> list[str]:
     return node.input[:1] if node.op in ("Identity", "ReadVariableOp") else []
 
 
-def _data_inputs(node: Node) -> list[str]:
-    return [reference for reference in node.input if not reference.startswith("^")]
-
-
-def _function_names(node: Node) -> Iterator[str]:
-    yield node.op
-    for value in node.attr.values():
-        kind = value.WhichOneof("value")
-        if kind == "func":
-            yield value.func.name
-        elif kind == "list":
-            yield from (function.name for function in value.list.func)
-
-
 @cache
 def _uses(op: str) -> list[tuple[_Use, int]]:
     """What an op does to which of its inputs. An unknown use of a handle is a write."""
@@ -224,10 +216,11 @@ def _uses(op: str) -> list[tuple[_Use, int]]:
         return [("path", _READS_PATH[op])]
     if _WRITES_TABLE.fullmatch(op):
         return [("table", 0)]
-    if _READS_VARIABLE.fullmatch(op) or not (definition := op_def(op)):
+    definition = op_def(op)
+    if not definition or _READS_VARIABLE.fullmatch(op):
         return []
     inputs = enumerate(definition.input_arg)
-    return [("variable", at) for at, arg in inputs if arg.is_ref or arg.type == _RESOURCE]
+    return [("variable", at) for at, arg in inputs if arg.is_ref or arg.type == RESOURCE]
 
 
 def _leaves_process(node: Node) -> bool:

@@ -1,20 +1,15 @@
-"""One version's graph on TensorFlow, holding exactly one revision at a time.
+"""One version's graph on TensorFlow, which predicts with any revision that it is given."""
 
-Predictions share a lock that an update holds alone, so none sees part of a commit. The engine
-only ever moves forward, and only by what the store reports.
-"""
-
-import logging
+import os
 import random
+import threading
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NoReturn
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
 
-from ..runtime import Change
 from ..storage.backend import Backend, StoredRevision
-from ..storage.records import Address, Commit
+from ..storage.records import Address, Commit, Head
 from ..tensor import (
     ConflictError,
     DeadlineExceededError,
@@ -22,56 +17,48 @@ from ..tensor import (
     Operation,
     UnavailableError,
     UnimplementedError,
-    VariableInfo,
 )
 from ..tensor.buffers import to_buffer
-from ..tensor.dtypes import Array
-from ._lock import SharedLock
 from ._options import Options
+from ._runner import Weights
+from ._runners import Runners
 from ._session import Session
 from ._signature import DEFAULT_SIGNATURE, LoadedSignature, Tensors
 
-_log = logging.getLogger("varhouse")
-_QUICK_SECONDS = 0.0004  # About what handing a run to another thread and back costs.
-_STALL_SECONDS = 0.01
-
-
-class StaleEngineError(UnavailableError):
-    """No changes lead from the engine's revision to the one wanted; a new engine is needed."""
-
-
-@dataclass(eq=False)
-class _Runner:
-    """The ways to run one signature. Its engine owns it, and any thread may set a field.
-
-    `quick` runs on the caller's thread, for inputs of at most `quick_bytes`.
-    """
-
-    run: Callable[[Tensors], Tensors]
-    may_be_quick: bool
-    quick: Callable[[Tensors], Tensors] | None = None
-    quick_bytes: int = -1
+_REVISIONS_REMEMBERED = 8192
 
 
 class Engine:
-    """Runs the signatures of the version at `address`, starting from the revision `source`.
+    """Runs the signatures of the version of `head`, on any revision that it `fits`.
 
-    A Predictor owns it, and any thread may call it. Once it is `stale` it serves no more.
+    A Predictor owns it, and any thread may call it. Predictions share no lock with each other or
+    with commits. Only signatures that write take turns. `threads` are the version's own, so that
+    its long runs hold up no other.
     """
 
     def __init__(
-        self, backend: Backend, source: StoredRevision, options: Options, *, screen: bool
+        self, backend: Backend, head: Head, options: Options, background: Executor
     ) -> None:
-        self.address = Address(source.model, source.version)
-        self.revision = source.revision
-        self._backend = backend
+        source = backend.source(head)
+        screen = source.uploaded and not options.allow_unsafe_ops
         self._session = Session(source, options, screen=screen)
-        self.signatures = self._session.signatures
-        self._variables = source.variables
+        self._backend = backend
         self._timeout = options.timeout
-        self._lock = SharedLock()
-        self._runners: dict[LoadedSignature, _Runner] = {}
-        self.stale = False
+        self._born = head.born
+        self.signatures = self._session.signatures
+        self.threads = ThreadPoolExecutor(
+            options.threads or max(4 * (os.cpu_count() or 1), 16), "varhouse-predict"
+        )
+        self._baked = sorted(self._session.placement.baked)
+        self._loaded_with = self.baked_tags(source)
+        self._resident = {name: source.tag_of(name) for name in self._session.placement.passable}
+        self._changes: dict[Head, frozenset[str]] = {}
+        self._distinct_changes: dict[frozenset[str], frozenset[str]] = {}
+        self._runners = {
+            signature: Runners(self._session, signature, background)
+            for signature in self.signatures.values()
+        }
+        self._writing = threading.Lock()
 
     @property
     def failure(self) -> UnimplementedError | None:
@@ -97,90 +84,94 @@ class Engine:
             raise _refused(signature)
         return signature
 
-    def prepare(self, signature: LoadedSignature) -> _Runner:
+    def baked_tags(self, source: StoredRevision) -> Hashable:
+        """What tells apart the revisions that need an engine each. For most graphs, nothing."""
+        return tuple(map(source.tag_of, self._baked))
+
+    def fits(self, source: StoredRevision) -> bool:
+        return self.baked_tags(source) == self._loaded_with
+
+    def weights(self, head: Head, source: StoredRevision) -> Weights:
+        """The revision `source`, which `head` means, as an argument for a run. Never blocks."""
+        changed = self._changes.get(head)
+        if changed is None:
+            if len(self._changes) >= _REVISIONS_REMEMBERED:
+                self._changes, self._distinct_changes = {}, {}
+            differing = (name for name, tag in self._resident.items() if source.tag_of(name) != tag)
+            changed = self._session.placement.always_passed.union(differing)
+            changed = self._changes[head] = self._distinct_changes.setdefault(changed, changed)
+        return Weights(source, changed)
+
+    def prepare(self, signature: LoadedSignature) -> None:
         """Have TensorFlow optimize a signature now, and not at its first request."""
-        if signature not in self._runners:
-            self._runners[signature] = _Runner(
-                self._session.runner(signature), not signature.may_linger
-            )
-        return self._runners[signature]
+        self._runners[signature].prepare()
 
     def run(
-        self, signature: LoadedSignature, requests: Sequence[Tensors]
-    ) -> tuple[int, list[Tensors]]:
-        """Run a signature that writes nothing on each set of inputs, all on one revision."""
-        runner = self.prepare(signature)
-        self._lock.acquire_shared()
-        try:
-            self._check()
-            start = time.perf_counter()
-            answer = self.revision, [runner.run(inputs) for inputs in requests]
-            took = time.perf_counter() - start
-        finally:
-            self._lock.release_shared()
-        if runner.may_be_quick and took < _QUICK_SECONDS:
-            if not runner.quick:
-                runner.quick = self._session.runner(signature, on_this_thread=True)
-            runner.quick_bytes = max(runner.quick_bytes, _bytes(requests))
-        return answer
+        self, signature: LoadedSignature, weights: Weights, requests: Sequence[Tensors]
+    ) -> list[Tensors]:
+        """Run a signature that writes nothing on each set of inputs."""
+        return self._runners[signature].run(weights, requests)
 
     def run_if_quick(
-        self, signature: LoadedSignature, requests: Sequence[Tensors]
-    ) -> tuple[int, list[Tensors]] | None:
-        """Like `run`, if that takes no waiting and has been seen to take next to no time."""
-        runner = self._runners.get(signature)
-        if not (runner and runner.quick and runner.may_be_quick):
-            return None
-        if _bytes(requests) > runner.quick_bytes or not self._lock.acquire_shared(blocking=False):
-            return None
-        start = time.thread_time()
-        try:
-            self._check()
-            return self.revision, [runner.quick(inputs) for inputs in requests]
-        finally:
-            self._lock.release_shared()
-            if time.thread_time() - start > _STALL_SECONDS:  # Its cost depends on the values.
-                runner.may_be_quick = False
+        self, signature: LoadedSignature, weights: Weights, requests: Sequence[Tensors]
+    ) -> list[Tensors] | None:
+        """Like `run`, if that takes no waiting and next to no time."""
+        return self._runners[signature].run_if_quick(weights, requests)
 
     def run_and_commit(
-        self, signature: LoadedSignature, inputs: Tensors, idempotency_key: str | None = None
+        self, signature: LoadedSignature, inputs: Tensors, address: Address, commit: Commit
     ) -> tuple[int, Tensors]:
-        """Run a signature that writes, on the newest revision, and commit what it changed."""
-        run = self.prepare(signature).run
+        """Run a signature that writes, on the newest revision, and commit what it changed.
+
+        `commit` has no operations, but the caller's key and name. Returns the revision with the
+        writes.
+        """
         deadline = time.monotonic() + self._timeout
-        while True:
-            if idempotency_key is not None:
-                # The first answer is not kept, so a repeat can only be refused.
-                self._backend.require_unused_key(self.address.model, idempotency_key)
-            with self._lock.exclusive():
-                self._advance()
-                outputs, operations = self._attempt(signature, run, inputs)
+        if not self._writing.acquire(timeout=self._timeout):
+            raise self._too_slow(signature)
+        try:
+            while True:
+                if commit.idempotency_key is not None:
+                    # The first answer is not kept, so a repeat can only be refused.
+                    self._backend.require_unused_key(address.model, commit.idempotency_key)
+                head = self._backend.head(address)
+                outputs, operations = self._attempt(signature, head, inputs)
                 if not operations:
-                    return self.revision, outputs
-                commit = Commit(
-                    operations,
-                    if_revision=self.revision,
-                    message=f"signature {signature.name}",
-                    idempotency_key=idempotency_key,
-                )
+                    return head.revision, outputs
+                if time.monotonic() > deadline:
+                    raise self._too_slow(signature)
+                request = replace(commit, operations=operations, if_revision=head.revision)
                 try:
-                    return self._commit(commit), outputs
+                    return self._commit(address, request), outputs
                 except ConflictError:
                     if time.monotonic() > deadline:
                         raise
-            time.sleep(random.random() * 0.005)
+                time.sleep(random.random() * 0.005)
+        finally:
+            self._writing.release()
 
-    def catch_up(self, revision: int) -> None:
-        """Move to `revision`, which exists, or past it."""
-        with self._lock.exclusive():
-            while self.revision < revision:
-                before = self.revision
-                self._advance()
-                if self.revision == before:
-                    self._give_up()
+    def _attempt(
+        self, signature: LoadedSignature, head: Head, inputs: Tensors
+    ) -> tuple[Tensors, list[Operation]]:
+        """Run on the session's scratch variables, and return what changed there."""
+        source = self._backend.source(head)
+        if head.born != self._born or head.pinned or not self.fits(source):
+            raise UnavailableError(
+                f"model {head.model!r} changed while signature {signature.name!r} waited, and "
+                "nothing was written; try again"
+            )
+        before = {name: source[name] for name in signature.writes}
+        self._session.assign(before)
+        (outputs,) = self._runners[signature].run(self.weights(head, source), [inputs])
+        operations: list[Operation] = []
+        for name, targets in signature.writes.items():
+            value = self._session.read(source.variables[name], targets)
+            if value.shape != before[name].shape or to_buffer(value) != to_buffer(before[name]):
+                operations.append(Operation("assign", name, value))
+        return outputs, operations
 
-    def _commit(self, commit: Commit) -> int:
-        committed = self._backend.commit(self.address, commit)
+    def _commit(self, address: Address, commit: Commit) -> int:
+        committed = self._backend.commit(address, commit)
         try:
             return committed.result(self._timeout).revision
         except TimeoutError:
@@ -189,79 +180,11 @@ class Engine:
                 f"the store took over {self._timeout:g} s, and the signature's writes {outcome}"
             ) from None
 
-    def _attempt(
-        self, signature: LoadedSignature, run: Callable[[Tensors], Tensors], inputs: Tensors
-    ) -> tuple[Tensors, list[Operation]]:
-        """Run, note the writes and undo them. If they are committed they come back as changes."""
-        session = self._session
-        infos = [self._variables[name] for name in signature.writes]
-        before = {info: session.read(info, signature.writes[info.name]) for info in infos}
-        try:
-            outputs = run(inputs)
-            after = {info: session.read(info, signature.writes[info.name]) for info in infos}
-        finally:
-            with self._changing():
-                session.assign(before)
-        return outputs, [
-            Operation("assign", info.name, value)
-            for info, value in after.items()
-            if value.shape != before[info].shape or to_buffer(value) != to_buffer(before[info])
-        ]
-
-    def _advance(self) -> None:
-        self._check()
-        changes = self._backend.changes(self._backend.head(self.address), self.revision, None)
-        if changes.reset:
-            self._give_up()
-        with self._changing():
-            self._apply(changes.changes)
-        self.revision = changes.revision
-
-    def _apply(self, changes: list[Change]) -> None:
-        last_whole = {c.name: at for at, c in enumerate(changes) if c.value is not None}
-        values: dict[VariableInfo, Array] = {}
-        deltas: list[Change] = []
-        for at, change in enumerate(changes):
-            if change.name not in self._session.targets:
-                if change.info and change.info.in_graph:
-                    self._give_up()  # Only the graph's own restore op knows where it goes.
-            elif change.info is None:
-                self._give_up()  # The graph has lost a variable.
-            elif change.delta and at > last_whole.get(change.name, -1):
-                deltas.append(change)
-            elif change.value is not None and at == last_whole[change.name]:
-                values[change.info] = change.value
-        self._session.assign(values)
-        self._variables = self._variables.updated({info.name: info for info in values})
-        for change in deltas:
-            assert change.delta
-            self._session.apply(self._variables[change.name], change.delta)
-
-    @contextmanager
-    def _changing(self) -> Generator[None]:
-        """A change that fails halfway leaves the session at no revision at all."""
-        try:
-            yield
-        except Exception:
-            _log.exception("updating the engine of model %r failed", self.address.model)
-            self._give_up()
-
-    def _check(self) -> None:
-        if self.stale:
-            self._give_up()
-
-    def _give_up(self) -> NoReturn:
-        self.stale = True
-        raise StaleEngineError(f"model {self.address.model!r} is loading anew; try again")
+    def _too_slow(self, signature: LoadedSignature) -> DeadlineExceededError:
+        return DeadlineExceededError(
+            f"signature {signature.name!r} took over {self._timeout:g} s, and nothing was written"
+        )
 
 
 def _refused(signature: LoadedSignature) -> UnimplementedError:
     return UnimplementedError(f"signature {signature.name!r} cannot be served: {signature.refusal}")
-
-
-def _bytes(requests: Sequence[Tensors]) -> int:
-    return sum(
-        value.nbytes + (sum(map(len, value.flat)) if value.dtype.hasobject else 0)
-        for inputs in requests
-        for value in inputs.values()
-    )

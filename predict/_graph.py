@@ -10,10 +10,22 @@ from ..loader.tensorflow import startup
 from ..loader.tensorflow.dataflow import Dataflow
 from ..loader.tensorflow.restore_op import RestoreTarget, node_name, restore_targets
 from ..loader.tensorflow.saved_model import graph_file
-from ..tensor import DType, PermissionDeniedError, Source, TensorSpec
+from ..tensor import PermissionDeniedError, Source, TensorSpec
 from ..tensor.notices import some_of
-from ._effects import GraphEffects
+from ._adapt import adapt
+from ._cost import cost_follows_shapes
+from ._effects import Effects, GraphEffects
+from ._nodes import ancestors
+from ._placement import (
+    FEWEST_GATHERED_BYTES,
+    Placement,
+    held_by,
+    opened_by_name,
+    too_large_to_hold,
+)
+from ._redirect import Redirector
 from ._signature import LoadedSignature
+from ._signature_def import default_inputs, dense_parts, specs_of, tensor_names
 from ._state import bookkeeping, unfilled
 from ._tensorflow import lacks, tensorflow
 
@@ -21,36 +33,45 @@ from ._tensorflow import lacks, tensorflow
 class Graph:
     """The meta graph of `source`. With `screen`, ops that leave the process are refused.
 
-    `targets` are the nodes of each variable, and `unrestored` the variables with a node that the
-    restore op does not fill. `assets` maps a tensor to the file whose path it is fed while loading.
-    A Session uses it on one thread while it loads, and then drops it.
+    `targets` are the nodes of each variable. `assets` maps a tensor to the file whose path it is
+    fed while loading. `nodes_of` has the top-level nodes that each signature runs, and `gathered`
+    those among them that a `redirector` can replace. A Session uses it on one thread while it
+    loads, and then keeps only what redirections need.
     """
 
     def __init__(self, source: Source, *, screen: bool) -> None:
         self.meta = _meta_graph(source)
+        adapt(self.meta.graph_def)
         self.assets = startup.assets(self.meta)
         self.init_ops = startup.init_ops(self.meta)
         self.targets = startup.variable_nodes(self.meta, source)
-        self.unrestored = _unrestored(self.meta, self.targets)
         self._signatures = startup.callable_signatures(self.meta)
+        self._feeds = {name: tensor_names(s.inputs) for name, s in self._signatures.items()}
+        self._fetches = {name: tensor_names(s.outputs) for name, s in self._signatures.items()}
+
         walker = GraphEffects(self.meta.graph_def, set(map(node_name, self.assets)))
+        self.nodes = walker.nodes
+        self.nodes_of = {
+            name: ancestors(self.nodes, self._fetches[name].values(), feeds.values())
+            for name, feeds in self._feeds.items()
+        }
         self._effects = {
-            name: walker.of(_tensors(s.outputs).values(), _tensors(s.inputs).values())
-            for name, s in self._signatures.items()
+            name: walker.of(self._fetches[name].values(), feeds.values())
+            for name, feeds in self._feeds.items()
         }
         self._check_ops(walker, screen)
 
-        flow = Dataflow(self.meta)
-        held = {
-            target.node: source.variables[name]
-            for name, targets in self.targets.items()
-            for target in targets
-        }
-        written = {node for effects in self._effects.values() for node in effects.variables}
-        self._bookkeeping = bookkeeping(flow, {node: held.get(node) for node in written})
-        loading = flow.initializers + flow.writes_of([self.meta.saver_def.restore_op_name])
-        filled = {*map(flow.node, held), *(write.target() for write in loading)}
-        self._unfilled = {name: unfilled(run, filled) for name, run in flow.signatures.items()}
+        self._follow_values(source)
+        self.redirector = Redirector(self.meta.graph_def)
+        self.gathered = {name: self._gathered(name, source) for name in self._signatures}
+        self.placement = self._place(source, walker.of(self.init_ops, self.assets, loading=True))
+
+    def needs_restore_op(self, source: Source) -> bool:
+        """Whether the checkpoint holds more than variables, such as a mutable table."""
+        if not self.meta.saver_def.restore_op_name or not len(source):
+            return False
+        without_node = {key for key, nodes in restore_targets(self.meta).items() if not nodes}
+        return bool(without_node - {"_CHECKPOINTABLE_OBJECT_GRAPH"})
 
     def loaded_signatures(self, graph: Any) -> dict[str, LoadedSignature]:
         """The signatures, given the imported `tf.Graph`, which knows what old ones leave out."""
@@ -76,19 +97,75 @@ class Graph:
                 ({"op": op} for op in unsafe),
             )
 
+    def _follow_values(self, source: Source) -> None:
+        flow = Dataflow(self.meta)
+        held = {
+            target.node: source.variables[name]
+            for name, targets in self.targets.items()
+            for target in targets
+        }
+        written = {node for effects in self._effects.values() for node in effects.variables}
+        self._bookkeeping = bookkeeping(flow, {node: held.get(node) for node in written})
+        loading = flow.initializers + flow.writes_of([self.meta.saver_def.restore_op_name])
+        filled = {*map(flow.node, held), *(write.target() for write in loading)}
+        self._unfilled = {name: unfilled(run, filled) for name, run in flow.signatures.items()}
+        self._steady = {name: cost_follows_shapes(run) for name, run in flow.signatures.items()}
+
+    def _gathered(self, signature: str, source: Source) -> frozenset[str]:
+        nodes, writes = self.nodes_of[signature], self._writes(signature)
+        large = [
+            target.node
+            for name, targets in self.targets.items()
+            if source.variables[name].nbytes >= FEWEST_GATHERED_BYTES
+            and source.variables[name].dtype.kind != "quantized"
+            and name not in writes
+            for target in targets
+            if target.node in nodes
+        ]
+        if not large:
+            return frozenset()
+        fetches = list(self._fetches[signature].values())
+        return frozenset(self.redirector.possible(nodes, fetches, large))
+
+    def _place(self, source: Source, initializing: Effects) -> Placement:
+        targets = self.targets
+        used = held_by({node for nodes in self.nodes_of.values() for node in nodes}, targets)
+        books = held_by(self._bookkeeping, targets)
+        written = frozenset(name for s in self._signatures for name in self._writes(s)) - books
+        at_start = held_by(ancestors(self.nodes, self.init_ops, self.assets), targets)
+        out_of_reach = opened_by_name(self.meta.graph_def, targets)
+        for name, effects in self._effects.items():
+            if "Batch" in effects.ops:  # It runs several requests with the weights of one.
+                out_of_reach |= held_by(self.nodes_of[name], targets)
+        fixed = (out_of_reach | held_by(initializing.variables, targets) | books) - written
+
+        gathered = {node for nodes in self.gathered.values() for node in nodes}
+        large = too_large_to_hold(source.variables.values(), targets, gathered) & used
+        always_passed = written | (large - fixed)
+        passable = used - always_passed - fixed
+        # Only the graph's own restore op knows where these go.
+        custom = {n for n, info in source.variables.items() if info.in_graph and n not in targets}
+        return Placement(
+            resident=passable | fixed | at_start,
+            always_passed=always_passed,
+            passable=passable,
+            baked=(at_start | out_of_reach | custom) - books,
+        )
+
     def _loaded(self, name: str, graph: Any) -> LoadedSignature:
-        signature = self._signatures[name]
-        feeds, fetches = _tensors(signature.inputs), _tensors(signature.outputs)
-        inputs = {a: _spec(signature.inputs[a], graph, tensor) for a, tensor in feeds.items()}
-        outputs = {a: _spec(signature.outputs[a], graph, tensor) for a, tensor in fetches.items()}
+        signature, effects = self._signatures[name], self._effects[name]
+        inputs, outputs = specs_of(signature.inputs, graph), specs_of(signature.outputs, graph)
         return LoadedSignature(
             name,
             inputs,
             outputs,
-            feeds,
-            fetches,
+            self._feeds[name],
+            self._fetches[name],
+            defaults=default_inputs(signature),
+            reads=held_by(self.nodes_of[name], self.targets),
             writes=self._writes(name),
-            may_linger=self._effects[name].may_linger,
+            has_steady_cost=self._steady[name] and not effects.may_linger,
+            leaves_process=bool(effects.unsafe),
             refusal=self._refusal(name, {**inputs, **outputs}),
         )
 
@@ -117,6 +194,10 @@ class Graph:
                 f"it reads {some_of(self._unfilled[name])}, which the model neither stores nor "
                 "initializes; export it with all of its variables and its tables' initializers"
             )
+        for infos in (self._signatures[name].inputs, self._signatures[name].outputs):
+            aliases = [alias for alias, _ in dense_parts(infos)]
+            if len(set(aliases)) < len(aliases):
+                return "a part of a sparse or ragged tensor has another tensor's name; rename that"
         for alias, spec in specs.items():
             if not spec.dtype or spec.dtype.kind == "opaque":
                 return f"{alias!r} is no dense tensor; export the signature with dense ones"
@@ -132,25 +213,3 @@ def _meta_graph(source: Source) -> Any:
     else:
         model.ParseFromString(data)
     return next(g for g in model.meta_graphs if set(g.meta_info_def.tags) == set(source.tags))
-
-
-def _unrestored(meta: Any, targets: Mapping[str, list[RestoreTarget]]) -> list[str]:
-    by_key = restore_targets(meta) if meta.saver_def.restore_op_name else {}
-    restored = {target.node for listed in by_key.values() for target in listed}
-    return [name for name in targets if any(t.node not in restored for t in targets[name])]
-
-
-def _tensors(infos: Mapping[str, Any]) -> dict[str, str]:
-    """Tensor names by alias. A sparse or ragged tensor has none."""
-    return {
-        alias: f"{info.name}:0" if info.name and ":" not in info.name else info.name
-        for alias, info in sorted(infos.items())
-    }
-
-
-def _spec(info: Any, graph: Any, tensor: str) -> TensorSpec:
-    if not tensor:
-        return TensorSpec(None, None)
-    dtype = DType.from_number(graph.get_tensor_by_name(tensor).dtype.as_datatype_enum)
-    known = info.HasField("tensor_shape") and not info.tensor_shape.unknown_rank
-    return TensorSpec(dtype, [dim.size for dim in info.tensor_shape.dim] if known else None)

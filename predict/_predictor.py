@@ -1,20 +1,20 @@
-"""The engines of one store: loading them, keeping them current, and letting them go."""
+"""The engines of one store: loading them, running them within a deadline, and letting them go."""
 
 import asyncio
 import gc
 import logging
-import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from ..storage.backend import Backend
-from ..storage.records import Address, Head
+from ..runtime.forks import on_fork
+from ..storage.backend import Backend, StoredRevision
+from ..storage.records import Address, Commit, Head
 from ..tensor import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -24,10 +24,12 @@ from ..tensor import (
     UnimplementedError,
     VarhouseError,
 )
-from ._batching import Answer, Batcher
+from ._batching import Batcher
 from ._engine import Engine
 from ._options import Options
+from ._runner import Weights
 from ._signature import DEFAULT_SIGNATURE, LoadedSignature, Tensors
+from ._tensorflow import forked_error
 from ._warmup import warm_up
 
 T = TypeVar("T")
@@ -56,14 +58,10 @@ class _Version(NamedTuple):
 
 
 class _Key(NamedTuple):
-    """What one engine serves: a version's newest revision, or the one that a label pins."""
+    """A version's first engine has no `baked_tags`. Any other is for revisions that have these."""
 
     version: _Version
-    pinned_revision: int | None
-
-    @staticmethod
-    def of(head: Head) -> "_Key":
-        return _Key(_Version.of(head), head.revision if head.pinned else None)
+    baked_tags: Hashable = None
 
 
 @dataclass(eq=False)
@@ -73,14 +71,10 @@ class _Slot:
     One that is `prepared` stays until its version ends. Any thread may set a field.
     """
 
+    key: _Key
     loaded: Future[Engine | VarhouseError]
     prepared: bool = False
     last_used: float = field(default_factory=time.monotonic)
-
-    @property
-    def engine(self) -> Engine | None:
-        found = self.loaded.result() if self.loaded.done() else None
-        return found if isinstance(found, Engine) else None
 
     def failure(self) -> VarhouseError | None:
         """Why it cannot predict. This waits for the load."""
@@ -94,8 +88,8 @@ class Predictor:
     Its coroutines belong to one event loop, and never block it for longer than a quick run. Its
     other methods block, and any thread may call them.
 
-    Each model's highest version keeps its engine, and so does any that was `prepare`d. Those of
-    pinned labels and of other versions are spare: only the most recently used are kept.
+    A version keeps its engine while it is its model's highest, has a label, or is watched and
+    `prepare`d. Other engines are spare: only the most recently used are kept.
     """
 
     def __init__(
@@ -112,25 +106,27 @@ class Predictor:
         self._verdicts: dict[_Version, VarhouseError | None] = {}  # They outlive spare engines.
         self._dropped_an_engine = False
         self._batcher = Batcher(options.batching) if options.batching else None
-        threads = options.threads or max(4 * (os.cpu_count() or 1), 16)
-        self._runs = ThreadPoolExecutor(threads, "varhouse-predict")
         self._loads = ThreadPoolExecutor(2, "varhouse-load")
+        self._background = ThreadPoolExecutor(1, "varhouse-optimize")
         self._closing = threading.Event()
         self._sweeper = threading.Thread(
             target=self._keep_sweeping, name="varhouse-engines", daemon=True
         )
         self._sweeper.start()
+        self._is_forked = False
+        on_fork(child=self._note_fork)
 
     def prepare(self, head: Head) -> None:
-        """Load and warm up a version, and keep its engine until the version ends.
+        """Load and warm up a version, and keep a watched one's engine until the version ends.
 
         A graph that this installation cannot run is no error, since its variables can still be
         served, unless it would take over from a version that does predict.
         """
-        if not self._backend.source(head).signatures:
+        source = self._backend.source(head)
+        if not source.signatures:
             return
         slot = self._slot(head)
-        slot.prepared = True
+        slot.prepared = not source.uploaded
         try:
             failure = self._engine_in(slot, head).failure
             if failure:
@@ -152,52 +148,53 @@ class Predictor:
         if not load:
             return None
         try:
-            source = await self._in_thread(partial(self._backend.source, head))
+            source = await _in_thread(None, partial(self._backend.source, head))
             if not source.signatures:
                 return None
-            return (await self.engine(head)).failure
+            return (await self.engine(head, source)).failure
         except VarhouseError as error:
             return error
 
-    async def engine(self, head: Head) -> Engine:
-        """An engine at the revision of `head` or, unless that is pinned, at a later one."""
-        slot = self._slot(head)
-        if not slot.loaded.done():
-            await asyncio.wait([asyncio.wrap_future(slot.loaded)], timeout=self._options.timeout)
-        if not slot.loaded.done():
-            raise DeadlineExceededError(
-                f"TensorFlow is still loading version {head.version} of model {head.model!r} "
-                f"after {self._options.timeout:g} s; try again"
-            )
-        engine = self._engine_in(slot, head)
-        if engine.revision < head.revision:
-            await self._in_thread(partial(engine.catch_up, head.revision))
+    async def engine(self, head: Head, source: StoredRevision) -> Engine:
+        """An engine for the revision `source`, which `head` means."""
+        engine = await self._loaded(self._slot(head), head)
+        if not engine.fits(source):
+            engine = await self._loaded(self._slot(head, engine.baked_tags(source)), head)
         return engine
 
-    async def run(self, engine: Engine, signature: LoadedSignature, inputs: Tensors) -> Answer:
+    async def run(
+        self,
+        engine: Engine,
+        signature: LoadedSignature,
+        head: Head,
+        source: StoredRevision,
+        inputs: Tensors,
+    ) -> Tensors:
         """Run a signature that writes nothing, on inputs that have been checked."""
-        run = partial(self._run, engine, signature)
+        run = partial(self._run, engine, signature, engine.weights(head, source))
         if self._batcher and signature.has_batch_axis and _has_rows(inputs):
-            observe = partial(self._observe_batch, engine.address.model)
-            return await self._batcher.submit(signature, inputs, run, observe)
-        revision, (outputs,) = await run([inputs])
-        return revision, outputs
+            observe = partial(self._observe_batch, head.model)
+            return await self._batcher.submit((signature, head), inputs, run, observe)
+        (outputs,) = await run([inputs])
+        return outputs
 
     async def run_and_commit(
         self,
         engine: Engine,
         signature: LoadedSignature,
         inputs: Tensors,
-        idempotency_key: str | None,
-    ) -> Answer:
-        """Run a signature that writes. The answer names the revision that holds its writes."""
-        work = partial(engine.run_and_commit, signature, inputs, idempotency_key)
-        return await self._in_thread(work)
+        address: Address,
+        commit: Commit,
+    ) -> tuple[int, Tensors]:
+        """Run a signature that writes, as `Engine.run_and_commit` does."""
+        work = partial(engine.run_and_commit, signature, inputs, address, commit)
+        # Its own deadlines, for its turn and its commit, say what became of the writes.
+        return await self._in_time(engine, signature, work, 3 * self._options.timeout)
 
     def sweep(self) -> None:
-        """Free engines that nothing leads to, and keep idle ones from falling far behind."""
+        """Free the engines that nothing leads to, and the spare ones past the limit."""
         with self._lock:
-            slots = {key: slot for key, slot in self._slots.items() if slot.loaded.done()}
+            slots = [slot for slot in self._slots.values() if slot.loaded.done()]
             judged = list(self._verdicts)
         if not slots:
             return
@@ -207,55 +204,76 @@ class Predictor:
             if (version.model, version.number) not in existing:
                 with self._lock:
                     self._verdicts.pop(version, None)
-        pins = {(model.name, label.revision) for model in models for label in model.labels.values()}
-        spare: list[_Key] = []
-        for key, slot in slots.items():
-            head = self._backend.find(Address(key.version.model, key.version.number))
-            if key.pinned_revision:
-                is_in_use = (key.version.model, key.pinned_revision) in pins
-            else:
-                is_in_use = head and head.born == key.version.born and head.state != "END"
-            if not head or not is_in_use:
-                self._drop(key, slot)
-            elif slot.engine and key.pinned_revision:
-                spare.append(key)
-            elif slot.engine:
-                if not slot.prepared and self._backend.find(Address(head.model)) != head:
-                    spare.append(key)
-                if slot.engine.revision < head.revision:
-                    with suppress(VarhouseError):
-                        slot.engine.catch_up(head.revision)
-        spare.sort(key=lambda key: slots[key].last_used, reverse=True)
-        for key in spare[self._options.max_spare_engines :]:
-            self._drop(key, slots[key])
+        labelled = {(m.name, label.version) for m in models for label in m.labels.values()}
+        spare: list[_Slot] = []
+        for slot in slots:
+            version = slot.key.version
+            head = self._backend.find(Address(version.model, version.number))
+            has_label = (version.model, version.number) in labelled
+            if not head or _Version.of(head) != version or (head.state == "END" and not has_label):
+                self._drop(slot)
+            elif slot.key.baked_tags is not None or not (
+                slot.prepared or has_label or self._backend.find(Address(head.model)) == head
+            ):
+                spare.append(slot)
+        spare.sort(key=lambda slot: slot.last_used, reverse=True)
+        for slot in spare[self._options.max_spare_engines :]:
+            self._drop(slot)
 
     def close(self) -> None:
+        if self._is_forked:
+            return  # Its threads and sessions are the parent's.
         self._closing.set()
         self._sweeper.join()
-        self._runs.shutdown(cancel_futures=True)
-        self._loads.shutdown()
+        self._loads.shutdown(cancel_futures=True)
+        self._background.shutdown(cancel_futures=True)
         self._slots.clear()
 
     async def _run(
-        self, engine: Engine, signature: LoadedSignature, requests: Sequence[Tensors]
-    ) -> tuple[int, list[Tensors]]:
-        answer = engine.run_if_quick(signature, requests)
-        if answer is None:
-            answer = await self._in_thread(partial(engine.run, signature, requests))
-        return answer
+        self,
+        engine: Engine,
+        signature: LoadedSignature,
+        weights: Weights,
+        requests: Sequence[Tensors],
+    ) -> list[Tensors]:
+        outputs = engine.run_if_quick(signature, weights, requests)
+        if outputs is None:
+            work = partial(engine.run, signature, weights, requests)
+            outputs = await self._in_time(engine, signature, work, self._options.timeout)
+        return outputs
 
-    def _in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._runs, work)
+    async def _in_time(
+        self, engine: Engine, signature: LoadedSignature, work: Callable[[], T], seconds: float
+    ) -> T:
+        """TensorFlow stops a late run only between ops, so the caller does not wait for that."""
+        try:
+            async with asyncio.timeout(seconds):
+                return await _in_thread(engine.threads, work)
+        except TimeoutError:
+            raise DeadlineExceededError(
+                f"signature {signature.name!r} took over {seconds:g} s; send less, or raise "
+                "--rest-api-timeout-in-ms"
+            ) from None
 
-    def _slot(self, head: Head) -> _Slot:
-        """The slot for `head`, which starts to load if it has no usable engine."""
-        key = _Key.of(head)
+    async def _loaded(self, slot: _Slot, head: Head) -> Engine:
+        if not slot.loaded.done():
+            await asyncio.wait([asyncio.wrap_future(slot.loaded)], timeout=self._options.timeout)
+        if not slot.loaded.done():
+            raise DeadlineExceededError(
+                f"TensorFlow is still loading version {head.version} of model {head.model!r} "
+                f"after {self._options.timeout:g} s; try again"
+            )
+        return self._engine_in(slot, head)
+
+    def _slot(self, head: Head, baked_tags: Hashable = None) -> _Slot:
+        """The slot for the version of `head`, which starts to load from `head` if it is new."""
+        if self._is_forked:
+            raise forked_error()
+        key = _Key(_Version.of(head), baked_tags)
         with self._lock:
             slot = self._slots.get(key)
-            engine = slot.engine if slot else None
-            if slot is None or (engine and engine.stale):
-                loading = self._loads.submit(self._load, head)
-                slot = self._slots[key] = _Slot(loading, prepared=bool(slot and slot.prepared))
+            if slot is None:
+                slot = self._slots[key] = _Slot(key, self._loads.submit(self._load, head))
         slot.last_used = time.monotonic()
         return slot
 
@@ -264,8 +282,12 @@ class Predictor:
         if isinstance(found, Engine):
             return found
         if not isinstance(found, _LASTING):
-            self._drop(_Key.of(head), slot)
+            self._drop(slot)
         raise _cannot_predict(head, found)
+
+    def _note_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._is_forked = True
 
     def _load(self, head: Head) -> Engine | VarhouseError:
         """A failure is returned bare, so that no traceback keeps half a session alive."""
@@ -284,10 +306,9 @@ class Predictor:
         return found
 
     def _new_engine(self, head: Head) -> Engine:
-        source = self._backend.source(head)
-        screen = source.uploaded and not self._options.allow_unsafe_ops
-        engine = Engine(self._backend, source, self._options, screen=screen)
-        replayed = warm_up(engine, source, self._options.warmup_iterations)
+        engine = Engine(self._backend, head, self._options, self._background)
+        weights = engine.weights(head, self._backend.source(head))
+        replayed = warm_up(engine, weights, self._options.warmup_iterations)
         if replayed:
             _log.info("warmed up %s/%d with %d requests", head.model, head.version, replayed)
         default = engine.signatures.get(DEFAULT_SIGNATURE)
@@ -295,11 +316,11 @@ class Predictor:
             engine.prepare(default)
         return engine
 
-    def _drop(self, key: _Key, slot: _Slot) -> None:
+    def _drop(self, slot: _Slot) -> None:
         """Requests in flight keep the engine until they end."""
         with self._lock:
-            if self._slots.get(key) is slot:
-                del self._slots[key]
+            if self._slots.get(slot.key) is slot:
+                del self._slots[slot.key]
                 self._dropped_an_engine = True
 
     def _keep_sweeping(self) -> None:
@@ -309,6 +330,10 @@ class Predictor:
                 gc.collect()  # TensorFlow's graphs are cycles, and far larger than they look.
             with suppress(VarhouseError):  # Requests meet the same trouble, and report it.
                 self.sweep()
+
+
+def _in_thread(threads: Executor | None, work: Callable[[], T]) -> asyncio.Future[T]:
+    return asyncio.get_running_loop().run_in_executor(threads, work)
 
 
 def _has_rows(inputs: Tensors) -> bool:

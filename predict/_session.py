@@ -1,35 +1,42 @@
-"""A TensorFlow session on a SavedModel, with added nodes that change its variables."""
+"""A TensorFlow session on a SavedModel, whose runs take variables as arguments.
 
+Each variable's node gets a twin that a run fills from a feed. A Runner connects twins in the place
+of the nodes that it passes, so that no function's signature changes, and no run sees another's.
+"""
+
+import os
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .. import loader
 from ..loader.tensorflow.restore_op import RestoreTarget, node_name
 from ..loader.tensorflow.saved_model import graph_file
-from ..tensor import DType, FailedPreconditionError, Source, VarhouseError, VariableInfo
-from ..tensor.delta import Delta
+from ..tensor import FailedPreconditionError, Source, VarhouseError, VariableInfo
 from ..tensor.dtypes import Array
 from ._graph import Graph
+from ._nodes import Output, add_fresh_variable, add_node, ancestors, output_of
 from ._options import Options
-from ._signature import LoadedSignature, Tensors
-from ._tensorflow import load_error, run_error, tensorflow
+from ._placement import FEWEST_GATHERED_BYTES
+from ._redirect import Redirection
+from ._restore import write_assets, write_checkpoint
+from ._runner import Argument, Runner, from_tensorflow, to_tensorflow
+from ._signature import LoadedSignature
+from ._tensorflow import load_error, tensorflow
 
-_PREFIX = "varhouse_update"
-_CALLABLES_KEPT = 256
-_MAX_SCATTER_RANK = 7
+_PREFIX = "varhouse"
 
 
 class Session:
-    """Holds the values of `source`, and runs its signatures.
+    """Runs the signatures of a graph on any revision that has the same `placement.baked` values.
 
-    An Engine owns it. Runs may overlap, but the engine keeps a change apart from all else.
+    An Engine owns it, and any thread may call it. Resident variables never change. Those that a
+    signature writes are scratch space, which the engine gives to one writer at a time.
     """
 
     def __init__(self, source: Source, options: Options, *, screen: bool) -> None:
@@ -37,87 +44,58 @@ class Session:
             raise FailedPreconditionError(
                 "it has variables but no graph; only a SavedModel predicts"
             )
-        tf = tensorflow()
-        self._failure = tf.errors.OpError
         self._timeout_ms = int(options.timeout * 1000)
+        self._lock = threading.Lock()  # Guards the next two, and additions to the graph.
+        self._redirections: dict[tuple[str, frozenset[str]], Redirection] = {}
+        self._callables: dict[tuple[tuple[str, ...], ...], Callable[..., list[Any]]] = {}
         folder = Path(tempfile.mkdtemp(prefix="varhouse-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        _at_end(self, lambda: shutil.rmtree(folder, ignore_errors=True))
         try:
-            graph = Graph(source, screen=screen)
-            self.targets = graph.targets
-            for name, targets in self.targets.items():
-                for target in targets:
-                    _add_update_nodes(graph.meta.graph_def, target, source.variables[name])
-            with tf.Graph().as_default() as imported:
-                tf.graph_util.import_graph_def(graph.meta.graph_def, name="")
-            self.signatures = graph.loaded_signatures(imported)
-            config = tf.compat.v1.ConfigProto(
-                allow_soft_placement=True,
-                intra_op_parallelism_threads=options.intra_op_threads,
-                inter_op_parallelism_threads=options.inter_op_threads,
-                gpu_options={"allow_growth": True},
-            )
-            session = tf.compat.v1.Session(graph=imported, config=config)
-            weakref.finalize(self, session.close)
-            self._callable = lru_cache(_CALLABLES_KEPT)(partial(_make_callable, session))
-            self._restore(graph, source, folder / "model")
+            self._load(source, options, screen, folder)
         except (VarhouseError, OSError, MemoryError):
             raise
         except Exception as error:  # A damaged graph fails in many ways, most of them undeclared.
             raise load_error(error) from error
 
-    def _restore(self, graph: Graph, source: Source, folder: Path) -> None:
-        """Run the graph's own restore op, because it also fills tables and other state."""
-        loader.save(source, folder)
-        paths = {tensor: folder / "assets" / name for tensor, name in graph.assets.items()}
-        saver = graph.meta.saver_def
-        if saver.restore_op_name and len(source):
-            prefix = {saver.filename_tensor_name: folder / "variables" / "variables"}
-            self._run_with_paths([saver.restore_op_name], paths | prefix)
-        shutil.rmtree(folder / "variables", ignore_errors=True)
-        self.assign({source.variables[name]: source[name] for name in graph.unrestored})
-        if graph.init_ops:
-            self._run_with_paths(graph.init_ops, paths)
-
-    def _run_with_paths(self, ops: Sequence[str], feeds: Mapping[str, Path]) -> None:
-        values = (np.array(bytes(path), object) for path in feeds.values())
-        self._callable(tuple(feeds), (), tuple(map(node_name, ops)), 0)(*values)
-
     def runner(
-        self, signature: LoadedSignature, *, on_this_thread: bool = False
-    ) -> Callable[[Tensors], Tensors]:
-        """A function that runs a signature. Making it is slow: TensorFlow optimizes the graph."""
+        self, signature: LoadedSignature, passed: frozenset[str], *, on_this_thread: bool = False
+    ) -> Runner:
+        """Make a Runner, slowly: TensorFlow optimizes the graph, now and in the first run."""
+        nodes = self._nodes_of[signature.name]
+        used = [(n, t) for n in sorted(passed) for t in self._targets[n] if t.node in nodes]
+        gathered = self._gathered[signature.name].intersection(t.node for _, t in used)
+        redirection = self._redirection(signature, gathered)
+        replaced: dict[Output, str] = dict(redirection.replaced) if redirection else {}
+        arguments: dict[str, Argument] = {}
+        for name, target in used:
+            if redirection and target.node in gathered:
+                arguments[redirection.tickets[target.node]] = Argument(name, target, is_ticket=True)
+            else:
+                replaced[target.node, 0] = f"{_twin(target)}:0"
+                arguments[f"{_twin(target)}/value:0"] = Argument(name, target, is_ticket=False)
+
         # TensorFlow refuses a tensor that is named twice, or both fed and fetched.
-        feeds = {
-            tensor: (alias, signature.inputs[alias].dtype)
-            for alias, tensor in signature.feeds.items()
-        }
-        fetches = tuple(dict.fromkeys(t for t in signature.fetches.values() if t not in feeds))
-        failure, what = self._failure, f"signature {signature.name!r} failed"
-        call: Callable[..., list[Any]] = lambda *_: []  # noqa: E731
-        try:
-            if fetches:
-                timeout = None if on_this_thread else self._timeout_ms
-                call = self._callable(tuple(feeds), fetches, (), timeout)
-        except failure as error:
-            raise load_error(error) from None
+        feeds = {tensor: alias for alias, tensor in signature.feeds.items()}
+        outputs = {a: replaced.get(output_of(t), t) for a, t in signature.fetches.items()}
+        fetches = list(dict.fromkeys(t for t in outputs.values() if t not in feeds))
+        timeout_ms = None if on_this_thread else self._timeout_ms
+        call = self._callable([*feeds, *arguments], fetches, (), replaced, timeout_ms)
+        results = [*feeds, *fetches]
+        return Runner(
+            signature,
+            passed,
+            call,
+            inputs=list(feeds.values()),
+            arguments=list(arguments.values()),
+            outputs={alias: results.index(tensor) for alias, tensor in outputs.items()},
+            resident=self._resident,
+            may_wait=not on_this_thread,
+        )
 
-        def run(inputs: Tensors) -> Tensors:
-            values = [_to_tensorflow(inputs[alias], dtype) for alias, dtype in feeds.values()]
-            try:
-                found = dict(zip((*feeds, *fetches), (*values, *call(*values)), strict=True))
-            except failure as error:
-                signature.accept(inputs, strict=True)  # The likelier cause, if there is one.
-                raise run_error(error, f"{what} on {', '.join(map(repr, inputs))}") from None
-            return {alias: _from_tensorflow(found[t]) for alias, t in signature.fetches.items()}
-
-        return run
-
-    def read(self, info: VariableInfo, targets: Sequence[RestoreTarget] = ()) -> Array:
-        """A copy of a variable, through `targets` or else through all of its nodes."""
-        targets = targets or self.targets[info.name]
-        fetches = tuple(f"{_PREFIX}/{target.node}/read:0" for target in targets)
-        parts = [_from_tensorflow(part) for part in self._callable((), fetches, (), None)()]
+    def read(self, info: VariableInfo, targets: Sequence[RestoreTarget]) -> Array:
+        """A variable as the session holds it, through some of its nodes."""
+        fetches = tuple(f"{_twin(target)}/read:0" for target in targets)
+        parts = [from_tensorflow(part) for part in self._kept_callable((), fetches, ())()]
         if not targets[0].slice:
             return parts[0]
         whole = np.empty(info.shape, info.dtype.numpy)
@@ -125,104 +103,165 @@ class Session:
             whole[target.slice] = part
         return whole
 
-    def assign(self, values: Mapping[VariableInfo, Array]) -> None:
+    def assign(self, values: Mapping[str, Array]) -> None:
         """Replace whole values. TensorFlow may share an array's memory, and never writes to it."""
         feeds = {
-            f"{_PREFIX}/{target.node}": _to_tensorflow(value[target.slice or ...], info.dtype)
-            for info, value in sorted(values.items(), key=lambda item: item[0].name)
-            for target in self.targets[info.name]
+            _twin(target): to_tensorflow(values[name][target.slice or ...], self._dtypes[name])
+            for name in sorted(values)
+            for target in self._targets[name]
         }
         if feeds:
-            placeholders = tuple(f"{node}/value:0" for node in feeds)
-            assignments = tuple(f"{node}/assign" for node in feeds)
-            self._callable(placeholders, (), assignments, None)(*feeds.values())
+            placeholders = tuple(f"{twin}/value:0" for twin in feeds)
+            assignments = tuple(f"{twin}/assign" for twin in feeds)
+            self._kept_callable(placeholders, (), assignments)(*feeds.values())
 
-    def apply(self, info: VariableInfo, delta: Delta) -> None:
-        """Change some rows or elements in place."""
-        if not _can_scatter(info):
-            value = self.read(info).copy()
-            delta.apply(value)
-            self.assign({info: value})
-            return
-        depth = len(info.shape) if delta.values.shape[1] == 1 else 1
-        indices = np.stack(np.unravel_index(delta.indices.astype(np.int64), info.shape[:depth]), 1)
-        values = delta.values.reshape(-1, *info.shape[depth:])
-        for target in self.targets[info.name]:
-            node = f"{_PREFIX}/{target.node}"
-            feeds = (f"{node}/indices:0", f"{node}/value:0")
-            scatter = self._callable(feeds, (), (f"{node}/scatter",), None)
-            scatter(*_within(target.slice, info, indices, values))
+    def _load(self, source: Source, options: Options, screen: bool, folder: Path) -> None:
+        tf = tensorflow()
+        graph = Graph(source, screen=screen)
+        self.placement, self._targets = graph.placement, graph.targets
+        self._dtypes = {name: source.variables[name].dtype for name in graph.targets}
+        self._gathered = graph.gathered
+        # The protos hold a copy of every constant, so they stay only if they may be copied from.
+        self._redirector = graph.redirector if any(graph.gathered.values()) else None
+        self._nodes_of = {
+            name: nodes if self._redirector else dict.fromkeys(nodes)
+            for name, nodes in graph.nodes_of.items()
+        }
+        for name, targets in graph.targets.items():
+            for target in targets:
+                _add_twin(graph.meta.graph_def.node, target, self._dtypes[name].number)
+        for node in ancestors(graph.nodes, [graph.meta.saver_def.restore_op_name]).values():
+            if node.op == "Assign":  # A variable may have grown, or be left hollow.
+                node.attr["validate_shape"].b = False
+        with tf.Graph().as_default() as imported:
+            tf.graph_util.import_graph_def(graph.meta.graph_def, name="")
+        self.signatures = graph.loaded_signatures(imported)
+        config = tf.compat.v1.ConfigProto(
+            allow_soft_placement=True,
+            intra_op_parallelism_threads=options.intra_op_threads,
+            inter_op_parallelism_threads=options.inter_op_threads,
+            use_per_session_threads=True,  # Or a few long ops would hold up every model.
+            gpu_options={"allow_growth": True},
+        )
+        self._session = tf.compat.v1.Session(graph=imported, config=config)
+        _at_end(self, self._session.close)
+        self._fill(graph, source, folder)
+
+    def _fill(self, graph: Graph, source: Source, folder: Path) -> None:
+        write_assets(source, graph.assets.values(), folder)
+        paths = {tensor: folder / "assets" / name for tensor, name in graph.assets.items()}
+        if graph.needs_restore_op(source):
+            hollow = {
+                name
+                for name, targets in graph.targets.items()
+                if source.variables[name].nbytes >= FEWEST_GATHERED_BYTES
+                and not any(target.slice for target in targets)
+            }
+            saver = graph.meta.saver_def
+            prefix = write_checkpoint(source, hollow, folder / "restored")
+            self._run_with_paths(
+                [saver.restore_op_name], paths | {saver.filename_tensor_name: prefix}
+            )
+            shutil.rmtree(folder / "restored", ignore_errors=True)
+        self._resident = {name: source[name] for name in self.placement.resident}
+        self.assign(self._resident)
+        if graph.init_ops:
+            self._run_with_paths(graph.init_ops, paths)
+
+    def _run_with_paths(self, ops: Sequence[str], feeds: Mapping[str, Path]) -> None:
+        values = (np.array(bytes(path), object) for path in feeds.values())
+        self._callable(list(feeds), (), list(map(node_name, ops)), {}, 0)(*values)
+
+    def _redirection(
+        self, signature: LoadedSignature, handles: frozenset[str]
+    ) -> Redirection | None:
+        """Add to the graph the copy of a signature that has tickets in the place of `handles`."""
+        if not handles or self._redirector is None:
+            return None
+        with self._lock:
+            key = signature.name, handles
+            if key not in self._redirections:
+                nodes, fetches = self._nodes_of[signature.name], list(signature.fetches.values())
+                found = self._redirector.redirect(nodes, fetches, handles)
+                _import_beside(self._session.graph, found.graph_def)
+                found.graph_def.Clear()
+                self._redirections[key] = found
+            return self._redirections[key]
+
+    def _kept_callable(
+        self, feeds: tuple[str, ...], fetches: tuple[str, ...], targets: tuple[str, ...]
+    ) -> Callable[..., list[Any]]:
+        key = feeds, fetches, targets
+        if key not in self._callables:
+            self._callables[key] = self._callable(feeds, fetches, targets, {}, None)
+        return self._callables[key]
+
+    def _callable(
+        self,
+        feeds: Sequence[str],
+        fetches: Sequence[str],
+        targets: Sequence[str],
+        replaced: Mapping[Output, str],
+        timeout_ms: int | None,
+    ) -> Callable[..., list[Any]]:
+        """With no timeout, ops run one by one on the caller's thread, which saves a hand-over."""
+        if not fetches and not targets:
+            return lambda *_: []
+        run = {"inter_op_thread_pool": -1} if timeout_ms is None else {"timeout_in_ms": timeout_ms}
+        connections = [
+            {"from_tensor": new, "to_tensor": f"{name}:{at}"}
+            for (name, at), new in replaced.items()
+        ]
+        options = tensorflow("core.protobuf.config_pb2").CallableOptions(
+            feed=feeds,
+            fetch=fetches,
+            target=targets,
+            run_options=run,
+            tensor_connection=connections,
+        )
+        try:
+            # The public `run` spends 0.1 ms a call in Python, ten times what this does.
+            return self._session._make_callable_from_options(options)
+        except tensorflow().errors.OpError as error:
+            raise load_error(error) from None
 
 
-def _make_callable(
-    session: Any,
-    feeds: tuple[str, ...],
-    fetches: tuple[str, ...],
-    targets: tuple[str, ...],
-    timeout_ms: int | None,
-) -> Callable[..., list[Any]]:
-    """With None, ops run one by one on the caller's thread, which saves a hand-over."""
-    run = {"inter_op_thread_pool": -1} if timeout_ms is None else {"timeout_in_ms": timeout_ms}
-    options = tensorflow("core.protobuf.config_pb2").CallableOptions(
-        feed=feeds, fetch=fetches, target=targets, run_options=run
-    )
-    # The public `run` and `make_callable` spend 0.1 ms a call in Python, ten times this one.
-    return session._make_callable_from_options(options)
+def _twin(target: RestoreTarget) -> str:
+    return f"{_PREFIX}/{target.node}"
 
 
-def _add_update_nodes(graph_def: Any, target: RestoreTarget, info: VariableInfo) -> None:
-    """Written as protos, which is far quicker than TensorFlow's Python op builders."""
-
-    def add(name: str, op: str, *inputs: str, **types: int) -> Any:
-        node = graph_def.node.add(name=f"{_PREFIX}/{target.node}/{name}", op=op, input=inputs)
-        for key, number in types.items():
-            node.attr[key].type = number
-        return node
-
-    dtype, int64, variable = info.dtype.number, DType.of("int64").number, target.node
-    value = add("value", "Placeholder", dtype=dtype).name
-    indices = add("indices", "Placeholder", dtype=int64).name
+def _add_twin(nodes: Any, target: RestoreTarget, dtype: int) -> None:
+    """Add the twin of a variable's node, and nodes that read and assign the variable itself."""
+    twin, variable = _twin(target), target.node
+    value = f"{twin}/value"
     if target.op == "VarHandleOp":
-        add("read", "ReadVariableOp", variable, dtype=dtype)
-        add("assign", "AssignVariableOp", variable, value, dtype=dtype)
+        add_fresh_variable(nodes, twin, dtype)
+        add_node(nodes, f"{twin}/read", "ReadVariableOp", variable, dtype=dtype)
+        add_node(nodes, f"{twin}/assign", "AssignVariableOp", variable, value, dtype=dtype)
     else:
-        add("read", "Identity", variable, T=dtype)
-        add("assign", "Assign", variable, value, T=dtype).attr["validate_shape"].b = False
-    if not _can_scatter(info):
-        return
-    if target.op == "VarHandleOp":
-        # A scatter would otherwise make every later read of the whole variable a copy.
-        op = "ResourceScatterNdUpdate"
-        rows = add("rows", op, variable, indices, value, T=dtype, Tindices=int64)
-        add("scatter", "DisableCopyOnRead", variable, f"^{rows.name}")
-    else:
-        add("scatter", "ScatterNdUpdate", variable, indices, value, T=dtype, Tindices=int64)
+        add_node(nodes, value, "Placeholder", dtype=dtype)
+        add_node(nodes, twin, "Identity", value, T=dtype)
+        add_node(nodes, f"{twin}/read", "Identity", variable, T=dtype)
+        assign = add_node(nodes, f"{twin}/assign", "Assign", variable, value, T=dtype)
+        assign.attr["validate_shape"].b = False
 
 
-def _can_scatter(info: VariableInfo) -> bool:
-    dtype = info.dtype
-    has_kernel = dtype.name == "bfloat16" or not (dtype.is_extended or dtype.kind == "quantized")
-    return has_kernel and 0 < len(info.declared_shape or ()) <= _MAX_SCATTER_RANK
+def _import_beside(graph: Any, added: Any) -> None:
+    """Import nodes that take inputs from those already in `graph`."""
+    own = {node.name for node in added.node}
+    outside = {name for node in added.node for name in node.input if node_name(name) not in own}
+    inputs: dict[str, Any] = {}
+    for reference in outside:
+        name, at = output_of(reference.removeprefix("^"))
+        if reference.startswith("^"):
+            inputs[reference] = graph.get_operation_by_name(name)
+        else:
+            inputs[f"{name}:{at}"] = graph.get_tensor_by_name(f"{name}:{at}")
+    with graph.as_default():
+        tensorflow().graph_util.import_graph_def(added, input_map=inputs, name="")
 
 
-def _within(
-    part: tuple[slice, ...] | None, info: VariableInfo, indices: Array, values: Array
-) -> tuple[Array, Array]:
-    """The updates that fall in a partition, in its own coordinates."""
-    if part is None:
-        return indices, values
-    depth = indices.shape[1]
-    bounds = np.array([s.indices(n)[:2] for s, n in zip(part, info.shape, strict=True)])[:depth]
-    inside = ((indices >= bounds[:, 0]) & (indices < bounds[:, 1])).all(axis=1)
-    return indices[inside] - bounds[:, 0], values[(inside, *part[depth:])]
-
-
-def _to_tensorflow(value: Array, dtype: DType | None) -> Array:
-    if dtype and dtype.kind == "quantized":
-        return value.view(tensorflow().as_dtype(dtype.number).as_numpy_dtype)
-    return value
-
-
-def _from_tensorflow(value: Any) -> Array:
-    array: Array = np.asarray(value, object if isinstance(value, bytes) else None)
-    return array.view(DType.of(array.dtype).numpy) if array.dtype.names else array
+def _at_end(owner: object, clean_up: Callable[[], object]) -> None:
+    """Clean up once `owner` is gone, but not in a forked child, whose parent still needs it."""
+    process = os.getpid()
+    weakref.finalize(owner, lambda: clean_up() if os.getpid() == process else None)

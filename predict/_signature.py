@@ -21,7 +21,9 @@ _MAX_UNKNOWN_NAMED = 20
 class LoadedSignature:
     """A signature of one engine, with its specs and its tensors' names by alias.
 
-    `writes` maps each variable that it changes to the nodes that it changes it through.
+    `defaults` stand in for inputs that a request leaves out. `reads` are the variables that it
+    uses, and `writes` maps each that it changes to the nodes that it changes it through. It
+    `has_steady_cost` if inputs of the same shapes take the same time, whatever their values.
     `refusal` says why it cannot run, if it cannot.
     """
 
@@ -30,8 +32,11 @@ class LoadedSignature:
     outputs: Mapping[str, TensorSpec]
     feeds: Mapping[str, str]
     fetches: Mapping[str, str]
+    defaults: Mapping[str, Array]
+    reads: frozenset[str]
     writes: Mapping[str, list[RestoreTarget]]
-    may_linger: bool
+    has_steady_cost: bool
+    leaves_process: bool
     refusal: str | None
 
     @cached_property
@@ -40,31 +45,49 @@ class LoadedSignature:
         shapes = [spec.shape for spec in (*self.inputs.values(), *self.outputs.values())]
         return bool(self.inputs) and all(s is None or s[:1] == (None,) for s in shapes)
 
-    def accept(self, values: Mapping[str, Any], *, strict: bool = False) -> Tensors:
+    def accept(self, values: Mapping[str, Any]) -> Tensors:
         """Arrays from arrays or JSON values, or one error that names every input at fault.
 
-        Unless `strict`, trailing axes of size 1 may be left out, as TensorFlow Serving's clients
-        are used to: its own tutorial sends `[1.0, 2.0, 5.0]` for a shape of `[?, 1]`.
+        A shape alone is no fault, since TensorFlow Serving's clients are used to whatever the
+        graph can run: its own tutorial sends `[1.0, 2.0, 5.0]` for a shape of `[?, 1]`.
         """
         inputs: Tensors = {}
         problems: list[tuple[str, str]] = []
         for alias, spec in self.inputs.items():
-            if alias not in values:
+            if alias in values:
+                try:
+                    inputs[alias] = to_array(values[alias], spec.dtype)
+                except InvalidArgumentError as error:
+                    problems.append((alias, str(error)))
+            elif alias in self.defaults:
+                inputs[alias] = self.defaults[alias]
+            else:
                 problems.append((alias, f"this input is missing; send it as {spec}"))
-                continue
-            try:
-                value = inputs[alias] = to_array(values[alias], spec.dtype)
-            except InvalidArgumentError as error:
-                problems.append((alias, str(error)))
-                continue
-            if spec.shape and value.ndim and not strict and set(spec.shape[value.ndim :]) == {1}:
-                spec = TensorSpec(spec.dtype, spec.shape[: value.ndim])
-            problems += ((alias, p) for p in spec.mismatches(DType.of(value.dtype), value.shape))
         unknown = sorted(values.keys() - self.inputs.keys())
         if unknown:
             takes = ", ".join(map(repr, self.inputs)) or "none"
             text = f"signature {self.name!r} has no such input; it takes {takes}"
             problems += ((alias[:200], text) for alias in unknown[:_MAX_UNKNOWN_NAMED])
+        dtypes = ((DType.of(value.dtype), self.inputs[a].dtype) for a, value in inputs.items())
+        if problems or any(_differ(found, expected) for found, expected in dtypes):
+            order = {alias: at for at, alias in enumerate(self.inputs)}
+            problems += self._mismatches(inputs)
+            raise MismatchError.of(sorted(problems, key=lambda p: order.get(p[0], len(order))))
+        return inputs
+
+    def check_shapes(self, inputs: Tensors) -> None:
+        """Explain a failed run by the inputs whose shapes are not the signature's, if any."""
+        problems = self._mismatches(inputs)
         if problems:
             raise MismatchError.of(problems)
-        return inputs
+
+    def _mismatches(self, inputs: Tensors) -> list[tuple[str, str]]:
+        return [
+            (alias, problem)
+            for alias, value in inputs.items()
+            for problem in self.inputs[alias].mismatches(DType.of(value.dtype), value.shape)
+        ]
+
+
+def _differ(found: DType, expected: DType | None) -> bool:
+    return found is not expected and bool(TensorSpec(expected, None).mismatches(found, ()))

@@ -19,6 +19,7 @@ from ..tensor import (
 )
 
 _importing = threading.Lock()  # TensorFlow's circular imports break when two threads race.
+_imported_by: int | None = None  # A process.
 _ERRORS: dict[str, type[VarhouseError]] = {
     "DeadlineExceededError": DeadlineExceededError,
     "FailedPreconditionError": FailedPreconditionError,
@@ -32,6 +33,8 @@ _LONGEST_MESSAGE = 1000
 
 def tensorflow(module: str = "") -> Any:
     """The package, or one of its modules. The first call takes seconds."""
+    if _imported_by not in (None, os.getpid()):
+        raise forked_error()
     with _importing:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         try:
@@ -47,8 +50,21 @@ def tensorflow(module: str = "") -> Any:
 @cache
 def _import_once() -> None:
     """Hide TensorFlow's own objects from the garbage collector, which would take 0.4 s on them."""
+    global _imported_by
+    _imported_by = os.getpid()
     importlib.import_module("tensorflow")
     gc.freeze()
+
+
+def forked_error() -> UnavailableError:
+    return UnavailableError(
+        "this process was forked after predictions had started, and TensorFlow cannot run without "
+        "its threads; fork before the app starts, or use `varhouse serve --workers`"
+    )
+
+
+def is_op_error(error: Exception) -> bool:
+    return isinstance(error, tensorflow().errors.OpError)
 
 
 def _reason(error: Exception) -> str:
@@ -66,7 +82,8 @@ def lacks(ops: list[str]) -> UnimplementedError:
 
 
 def load_error(error: Exception) -> VarhouseError:
-    if ops := _NO_KERNEL.findall(_reason(error)):
+    ops = _NO_KERNEL.findall(_reason(error))
+    if ops:
         return lacks(ops)
     return FailedPreconditionError(f"TensorFlow cannot load the graph: {_reason(error)}")
 

@@ -3,26 +3,23 @@
 import struct
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from ..loader.files import contents
 from ..loader.tensorflow.table import crc32c, mask
-from ..loader.tensorflow.tensor_proto import known_dtype, known_shape, proto_chunks
 from ..tensor import (
     FailedPreconditionError,
     InvalidArgumentError,
-    Source,
     UnimplementedError,
     VarhouseError,
 )
-from ..tensor.dtypes import Array
 from ._engine import Engine
 from ._examples import example_inputs, serialize_input
+from ._runner import Weights
 from ._schema import new_message
 from ._signature import LoadedSignature, Tensors
+from ._signature_def import input_array
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 
@@ -31,8 +28,9 @@ _MAX_ELEMENTS = 1 << 28  # A TensorProto of a few bytes can stand for any number
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 
 
-def warm_up(engine: Engine, source: Source, iterations: int) -> int:
+def warm_up(engine: Engine, weights: Weights, iterations: int) -> int:
     """Return how many requests ran. Signatures that write, or are not served, are left out."""
+    source = weights.source
     if not iterations or WARMUP_FILE not in source.attachments:
         return 0
     ran, number = 0, 1
@@ -41,7 +39,7 @@ def warm_up(engine: Engine, source: Source, iterations: int) -> int:
         for record in islice(records, _MAX_RECORDS):
             for signature, inputs in _requests(engine, record):
                 for _ in range(iterations):
-                    engine.run(signature, [inputs])
+                    engine.run(signature, weights, [inputs])
                 ran += 1
             number += 1
         if next(records, None) is not None:
@@ -72,7 +70,8 @@ def _records(data: memoryview) -> Iterator[memoryview]:
 def _requests(engine: Engine, record: memoryview) -> Iterator[tuple[LoadedSignature, Tensors]]:
     log = new_message("PredictionLog")
     log.ParseFromString(record)
-    if not (kind := log.WhichOneof("kind")):
+    kind = log.WhichOneof("kind")
+    if not kind:
         raise InvalidArgumentError("it is no predict, classify, regress or multi-inference log")
     request = getattr(log, kind).request
     for task in request.tasks if kind == "multi_inference_log" else [request]:
@@ -83,15 +82,7 @@ def _requests(engine: Engine, record: memoryview) -> Iterator[tuple[LoadedSignat
         if signature.writes:  # It would commit.
             continue
         if kind == "predict_log":
-            inputs = {alias: _array(alias, proto) for alias, proto in request.inputs.items()}
+            inputs = {alias: input_array(alias, proto) for alias, proto in request.inputs.items()}
             yield signature, signature.accept(inputs)
         else:
             yield signature, example_inputs(signature, serialize_input(request.input))
-
-
-def _array(alias: str, proto: Any) -> Array:
-    where = f"input {alias!r}"
-    dtype, shape = known_dtype(proto.dtype, where), known_shape(proto.tensor_shape, where)
-    if np.prod(shape) > _MAX_ELEMENTS:
-        raise InvalidArgumentError(f"{where} passes the limit of {_MAX_ELEMENTS} elements")
-    return np.concatenate(list(proto_chunks(proto, dtype, shape, where))).reshape(shape)

@@ -2,19 +2,19 @@
 
 A request goes like this:
 
-    engine = await predictor.engine(head)
+    engine = await predictor.engine(head, source)
     signature = engine.signature(name)
     inputs = signature.accept(values)
-    revision, outputs = await predictor.run(engine, signature, inputs)
+    outputs = await predictor.run(engine, signature, head, source, inputs)
 
-A signature that `writes` goes to `run_and_commit` instead. After a StaleEngineError nothing was
-applied, and a second try gets a new engine. For classify and regress, `serialize` and
-`example_inputs` make the inputs, and `classification` and `regression` check the outputs.
+`source` is the revision that `head` means, and any kept one will do. A signature that `writes` goes
+to `run_and_commit` instead. For classify and regress, `serialize` and `example_inputs` make the
+inputs, and `classification` and `regression` check the outputs.
 
 `new_message` makes a message of serving.proto, such as a ModelServerConfig.
 """
 
-from ._engine import Engine, StaleEngineError
+from ._engine import Engine
 from ._examples import classification, example_inputs, regression, serialize, serialize_input
 from ._options import Batching, Options
 from ._predictor import Predictor
@@ -29,7 +29,6 @@ __all__ = [
     "LoadedSignature",
     "Options",
     "Predictor",
-    "StaleEngineError",
     "Tensors",
     "classification",
     "example_inputs",

@@ -9,7 +9,7 @@ from ...predict.door import LoadedSignature
 from ...tensor import VarhouseError
 from ...wire import descriptions, inference
 from ...wire.binary import HEADER_LENGTH
-from ...wire.schemas import NewestQuery
+from ...wire.schemas import AtQuery
 from ..service import health, predictions
 from . import _bodies
 from ._openapi import headers
@@ -28,7 +28,7 @@ _RAW = inference.Infer.model_validate({"inputs": [], "parameters": {"binary_data
     "POST",
     "V2/infer",
     predictions.predict,
-    query=NewestQuery,
+    query=AtQuery,
     body=inference.Infer,
     answer=inference.Inference,
     openapi={"parameters": headers("Inference-Header-Content-Length", "Idempotency-Key")},
@@ -39,7 +39,7 @@ async def infer(request: Request) -> Response:
     One that writes variables commits a revision, and needs the `write` role.
     """
     call = request.call
-    request.query(NewestQuery)
+    request.query(AtQuery)
     header, rest = await _bodies.frame(request)
     is_raw = not header and HEADER_LENGTH in request.headers
     body = _RAW if is_raw else await _bodies.parse(request, header, inference.Infer)

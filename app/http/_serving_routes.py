@@ -8,7 +8,7 @@ from starlette.responses import Response
 from ...loader.tensorflow.schema import parse
 from ...wire import serving
 from ...wire.binary import JSON, Body
-from ...wire.schemas import NewestQuery, Query, WaitQuery
+from ...wire.schemas import AtQuery, Query, WaitQuery
 from ..service import models, predictions
 from . import _bodies, _kserve
 from ._openapi import headers
@@ -25,7 +25,7 @@ _KEYED = {"parameters": headers("Idempotency-Key")}
     "POST",
     "M:predict",
     predictions.predict,
-    query=NewestQuery,
+    query=AtQuery,
     body=serving.Predict,
     answer=serving.Predictions,
     openapi=_KEYED,
@@ -36,7 +36,7 @@ async def predict_rest(request: Request) -> Response:
     One that writes variables commits a revision, and needs the `write` role.
     """
     call = request.call
-    request.query(NewestQuery)
+    request.query(AtQuery)
     body = await _bodies.json(request, serving.Predict)
     outputs = await predictions.predict(
         call, body.signature_name, lambda signature: body.values(signature.inputs)
@@ -49,7 +49,7 @@ async def predict_rest(request: Request) -> Response:
     "POST",
     "M:classify",
     predictions.classify,
-    query=NewestQuery,
+    query=AtQuery,
     body=serving.Examples,
     answer=serving.Results,
     openapi=_KEYED,
@@ -66,7 +66,7 @@ async def classify(request: Request) -> Response:
     "POST",
     "M:regress",
     predictions.regress,
-    query=NewestQuery,
+    query=AtQuery,
     body=serving.Examples,
     answer=serving.Results,
     openapi=_KEYED,
@@ -80,7 +80,7 @@ async def regress(request: Request) -> Response:
 
 
 async def _examples(request: Request) -> tuple[str | None, predictions.Examples]:
-    request.query(NewestQuery)
+    request.query(AtQuery)
     body = await _bodies.json(request, serving.Examples)
     return body.signature_name, predictions.Examples.of_json(body.examples, body.context)
 

@@ -1,13 +1,12 @@
 """Actions that run and describe a version's signatures."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...loader.tensorflow.saved_model import graph_file, meta_graph
 from ...predict import door
-from ...predict.door import LoadedSignature, StaleEngineError, Tensors
-from ...storage.records import Committed, Head
+from ...predict.door import LoadedSignature, Tensors
+from ...storage.records import Address, Commit, Committed, Head
 from ...tensor import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -71,7 +70,8 @@ async def regress(call: Call, signature: str | None, given: Examples) -> Array:
 @needs("predict")
 async def require_ready(call: Call) -> None:
     """Raise the reason why the version cannot predict, if it cannot."""
-    engine = await call.service.predictor.engine(await _servable(call))
+    head = await _servable(call)
+    engine = await call.service.predictor.engine(head, await source_at(call, head))
     if engine.failure is not None:
         raise type(engine.failure)(str(engine.failure), engine.failure.details)
 
@@ -164,30 +164,32 @@ async def _run_examples(
 async def _run(
     call: Call, signature: str | None, inputs_for: Callable[[LoadedSignature], Tensors]
 ) -> tuple[LoadedSignature, Tensors]:
-    with suppress(StaleEngineError):  # It applied nothing, and the next try gets a new engine.
-        return await _run_once(call, signature, inputs_for)
-    return await _run_once(call, signature, inputs_for)
-
-
-async def _run_once(
-    call: Call, signature: str | None, inputs_for: Callable[[LoadedSignature], Tensors]
-) -> tuple[LoadedSignature, Tensors]:
     predictor = call.service.predictor
     head = await _servable(call)
-    engine = await predictor.engine(head)
+    source = await source_at(call, head)
+    engine = await predictor.engine(head, source)
     loaded = engine.signature(signature)
     if loaded.writes:
-        call.require("write")
-        if head.pinned:
-            raise FailedPreconditionError(
-                f"signature {loaded.name!r} writes variables, but label {call.address.label!r} "
-                f"pins revision {head.revision}; call version {head.version} instead"
-            )
+        _require_writable(call, head, loaded)
     inputs = await call.sized(call.held, inputs_for, loaded)
-    if loaded.writes:
-        key = call.idempotency_key
-        revision, outputs = await predictor.run_and_commit(engine, loaded, inputs, key)
-    else:
-        revision, outputs = await predictor.run(engine, loaded, inputs)
+    if not loaded.writes:
+        return loaded, await predictor.run(engine, loaded, head, source, inputs)
+    address = call.address if call.address.label else Address(head.model, head.version)
+    commit = Commit((), message=f"signature {loaded.name}", idempotency_key=call.idempotency_key)
+    revision, outputs = await predictor.run_and_commit(engine, loaded, inputs, address, commit)
     call.answered_at = Committed(head.version, revision)
     return loaded, outputs
+
+
+def _require_writable(call: Call, head: Head, signature: LoadedSignature) -> None:
+    call.require("write")
+    if call.revision is not None:
+        raise FailedPreconditionError(
+            f"signature {signature.name!r} writes variables, so it runs only on the newest "
+            "revision; leave out `revision`"
+        )
+    if head.pinned:
+        raise FailedPreconditionError(
+            f"signature {signature.name!r} writes variables, but label {call.address.label!r} "
+            f"pins revision {head.revision}; call version {head.version} instead"
+        )

@@ -13,13 +13,14 @@ LONG = 60_000_000
 
 
 def submit_all(requests, compute=lambda x: x * 2, **options):
-    """The answer or error of each request, and the inputs of each run."""
+    """Each request's run number and answer, or its error, and the inputs of each run."""
     runs = []
 
     async def run(pieces):
         runs.append([piece["x"].tolist() for piece in pieces])
         await asyncio.sleep(0)
-        return len(runs), [{"y": compute(piece["x"])} for piece in pieces]
+        numbers = [np.full(len(piece["x"]), len(runs)) for piece in pieces]
+        return [{"y": compute(p["x"]), "run": n} for p, n in zip(pieces, numbers, strict=True)]
 
     async def main():
         batcher = Batcher(Batching(num_batch_threads=1, **options))
@@ -27,7 +28,9 @@ def submit_all(requests, compute=lambda x: x * 2, **options):
         return await asyncio.gather(*calls, return_exceptions=True)
 
     answers = asyncio.run(main())
-    return [a if isinstance(a, Exception) else (a[0], a[1]["y"].tolist()) for a in answers], runs
+    return [
+        a if isinstance(a, Exception) else (a["run"][0], a["y"].tolist()) for a in answers
+    ], runs
 
 
 def test_a_full_batch_runs_without_waiting_for_the_timeout():

@@ -10,6 +10,7 @@ from varhouse.storage import Store
 from varhouse.tensor import (
     DeadlineExceededError,
     FailedPreconditionError,
+    OutOfRangeError,
     PermissionDeniedError,
     UnimplementedError,
 )
@@ -72,6 +73,22 @@ def test_labels_pin_a_revision_or_follow_a_version(server, upload, graph):
     assert factors() == [3, 4, 5]
     model.set_label("pinned", revision=1)
     assert factors() == [2, 4, 5]
+
+
+def test_any_kept_revision_predicts(server, upload, graph):
+    model = upload(graph("zoo"))
+    revisions = {weight: model.assign("weight", weight) for weight in (4, 5, 6)} | {3: 1}
+
+    for weight, revision in revisions.items():
+        found = model.predict({"x": [1]}, revision=revision)
+        assert (found["y"].item(), found.revision) == (weight, revision)
+        url = f"/v1/models/{model.name}:regress?revision={revision}"
+        body = {"signature_name": "parsed", "examples": [{"x": 1.0}]}
+        assert server.request("POST", url, json=body).json() == {"results": [weight]}
+    with pytest.raises(OutOfRangeError):
+        model.predict({"x": [1]}, revision=99)
+    with pytest.raises(FailedPreconditionError, match="leave out `revision`"):
+        model.predict({"n": 1}, signature="count_even", revision=1)
 
 
 def test_min_revision_waits_for_the_commit(upload, graph):

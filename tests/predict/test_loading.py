@@ -93,3 +93,24 @@ def test_a_version_that_cannot_predict_says_so(server, upload, graph, what, name
     with pytest.raises(UnimplementedError, match="neither stores nor initializes"):
         model.predict({"x": [1]})
     assert model.predict({"x": [3]}, signature="guarded")["y"].tolist() == [6]
+
+
+def test_ragged_and_sparse_outputs_come_as_their_parts(upload, graph):
+    model = upload(graph("unusual_signatures"))
+
+    def lists(signature, **inputs):
+        return {a: v.tolist() for a, v in model.predict(inputs, signature=signature).items()}
+
+    assert lists("ragged", text=["a b", "c"]) == {"words": [b"a", b"b", b"c"], "words_1": [0, 2, 3]}
+    assert lists("sparse", x=[0, 5]) == {"y": [[1]], "y_1": [5], "y_2": [2]}
+
+
+def test_an_input_that_is_left_out_takes_its_default(server, upload, graph):
+    model = upload(graph("unusual_signatures"))
+    metadata = server.request("GET", f"/v1/models/{model.name}/metadata").json()["metadata"]
+
+    assert model.predict({"x": [1]}, signature="shifted")["y"] == 11
+    assert model.predict({"x": [1], "by": 2}, signature="shifted")["y"] == 3
+    assert metadata["signature_def"]["signature_def"]["shifted"]["defaults"]["by"]["float_val"] == [
+        10
+    ]

@@ -93,7 +93,7 @@ def test_classify_and_regress(post):
         ("", "predict", {"instances": ["1"]}, "'x': expected numbers for float32"),
         ("", "predict", {"instances": [None]}, "'x': expected numbers"),
         ("", "predict", {"instances": [1e39]}, "'x': 1e+39 is out of range"),
-        ("", "predict", {"instances": [[1], [2]]}, "'x': expected shape [?], found [2, 1]"),
+        ("widths", "predict", {"instances": [1, 2]}, "'x': expected shape [?, ?], found [2]"),
         (
             "",
             "predict",
@@ -169,6 +169,7 @@ def test_status_and_metadata(server, upload):
     found = server.request("GET", f"{url}/metadata").json()
     assert found["model_spec"] == {"name": model.name, "signature_name": "", "version": "2"}
     assert found["metadata"]["signature_def"]["signature_def"]["serving_default"] == {
+        "defaults": {},
         "inputs": {"item": tensor("DT_INT64", "serving_default_item:0")},
         "outputs": {"score": tensor("DT_FLOAT", "StatefulPartitionedCall:0")},
         "method_name": "tensorflow/serving/predict",

@@ -85,6 +85,10 @@ def zoo(path):
         memory.insert(word, tf.ones_like(word, tf.int64))
         return {"size": memory.size()}
 
+    def square(n):
+        matrix = tf.fill([n, n], v["weight"])
+        return {"y": tf.reduce_max(matrix @ matrix)}
+
     def spin(x):
         while tf.reduce_all(x >= 0):
             x += 1
@@ -110,6 +114,7 @@ def zoo(path):
         mark=(mark, IDS),
         remember=(remember, TEXTS),
         spin=(spin, FLOATS),
+        square=(square, whole),
     )
 
 
@@ -289,3 +294,94 @@ def never_filled(path, what):
         builder = v1.saved_model.Builder(str(path))
         builder.add_meta_graph_and_variables(session, ["serve"], signatures, main_op=tf.no_op())
         builder.save()
+
+
+def gathers(path):
+    """The ways to take rows from a table, and uses that need all of it."""
+    numbers = tf.reshape(tf.range(120.0), [40, 3])
+    v = variables(a=numbers, b=-numbers, half=tf.cast(numbers, tf.bfloat16), flags=numbers > 4)
+    memory = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+    memory.insert(tf.constant([1], tf.int64), tf.constant([39], tf.int64))
+    rows = tf.function(lambda table, ids: tf.gather(table, ids))
+
+    def in_loop(ids):
+        total = tf.zeros([2, 3])
+        for row in ids:
+            total += tf.ensure_shape(rows(v["a"], row), [2, 3])
+        return total
+
+    def in_branch(ids):
+        return tf.cond(ids[0, 0] > 0, lambda: rows(v["a"], ids), lambda: rows(v["b"], ids))
+
+    functions = {
+        "plain": lambda ids: tf.nn.embedding_lookup(v["a"], ids),
+        "nested": lambda ids: tf.function(lambda: rows(v["a"], ids) + 1)(),
+        "in_loop": in_loop,
+        "in_branch": in_branch,
+        "shared_function": lambda ids: rows(v["a"], ids) * 3 + rows(v["b"], ids[0, 1]),
+        "other_types": lambda ids: (rows(v["half"], ids), rows(v["flags"], ids)),
+        "with_mutable_table": lambda ids: rows(v["a"], memory.lookup(ids)),
+        "also_dense": lambda ids: rows(v["b"], ids) + rows(v["a"], ids) + tf.reduce_sum(v["a"]),
+        "columns": lambda ids: tf.gather(v["a"], ids, axis=1),
+        "batched_gather": lambda ids: tf.gather(v["a"], tf.tile(ids, [20, 1]), batch_dims=1),
+        "compiled": tf.function(lambda ids: tf.gather(v["a"], ids), jit_compile=True),
+    }
+    spec = tf.TensorSpec([None, 2], tf.int64, "ids")
+    signatures = {name: (lambda ids, f=f: f(ids), spec) for name, f in functions.items()}
+    save(path, v | {"memory": memory}, **signatures)
+
+
+def sharded_lookup(path, *, resource):
+    """A TensorFlow 1 embedding in three partitions, and a variable read inside a conditional."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        partitioner = v1.fixed_size_partitioner(3)
+        table = v1.get_variable("table", [90, 6], partitioner=partitioner, use_resource=resource)
+        shift = v1.Variable(0.0, name="shift", use_resource=resource)
+        row = v1.placeholder(tf.int64, [None])
+        rows = v1.nn.embedding_lookup(table, row, partition_strategy="div")
+        v1.disable_control_flow_v2()
+        try:
+            held = shift if resource else shift._ref()
+            rows = tf.cond(row[0] >= 0, lambda: rows + held, lambda: rows)
+        finally:
+            v1.enable_control_flow_v2()
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(path), {"row": row}, {"rows": rows})
+
+
+def keras_embedding(path):
+    import keras
+
+    ids = keras.Input((3,), dtype="int64", name="ids")
+    model = keras.Model(ids, keras.layers.Embedding(50, 4, name="items")(ids))
+    model.export(path, verbose=False)
+
+
+def many(path, count):
+    v = variables(**{f"v{at}": 0.0 for at in range(count)})
+    save(path, v, serving_default=(lambda x: {"y": tf.stack(list(v.values())) + x}, FLOATS))
+
+
+def derived_at_start(path):
+    """A local variable that is twice `base`, as of the moment that the model loads."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        base, shift = v1.Variable(1.0, name="base"), v1.Variable(0.0, name="shift")
+        twice = v1.Variable(base * 2, collections=[v1.GraphKeys.LOCAL_VARIABLES])
+        x = v1.placeholder(tf.float32, [None])
+        session.run(v1.global_variables_initializer())
+        outputs = {"y": x * twice + shift}
+        v1.saved_model.simple_save(session, str(path), {"x": x}, outputs, twice.initializer)
+
+
+def unusual_signatures(path):
+    """Ragged and sparse results, and an input with a default."""
+    floats = tf.TensorSpec([None], tf.float32, "x")
+    save(
+        path,
+        {},
+        ragged=(lambda text: {"words": tf.strings.split(text)}, TEXTS),
+        sparse=(lambda x: {"y": tf.sparse.from_dense(x)}, floats),
+        shifted=(lambda x, by: {"y": x + by}, floats, tf.TensorSpec([], tf.float32, "by")),
+    )
+    default = tf.make_tensor_proto(10.0)
+    edit(path, lambda meta: meta.signature_def["shifted"].defaults["by"].CopyFrom(default))

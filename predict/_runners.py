@@ -1,0 +1,185 @@
+"""Choose the Runner for each request of one signature, and make better ones ahead of need.
+
+An argument costs a few microseconds a run, and a new Runner up to seconds. So there are at most
+three: one that passes the least, one that passes everything, and one that passes all that has been
+seen to change. A revision that changes something new uses the second until the third is remade.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from ..tensor import VarhouseError
+from ._callbacks import WouldWaitError
+from ._runner import Runner, Weights
+from ._session import Session
+from ._signature import LoadedSignature, Tensors
+
+_log = logging.getLogger("varhouse")
+_QUICK_SECONDS = 0.0004  # About what handing a run to another thread and back costs.
+_STALL_SECONDS = 0.01
+_MAX_QUICK_SHAPES = 256
+_NEEDLESS_ARGUMENTS = 8  # That a Runner may have before a closer one is worth making.
+_ARGUMENTS_PER_TICKET = 20  # What a callback costs.
+
+
+@dataclass(eq=False)
+class _Way:
+    """A Runner, and its twin that runs on the caller's thread, for inputs seen to be quick.
+
+    `quick_shapes` has the most bytes of text that inputs of those shapes were quick with.
+    """
+
+    runner: Runner
+    quick: Runner | None = None
+    quick_shapes: dict[Hashable, int] = field(default_factory=dict[Hashable, int])
+
+
+class Runners:
+    """An Engine owns one for each signature that it has run. Any thread may call it.
+
+    Only a request that no Runner fits waits for a lock. `background` makes the others.
+    """
+
+    def __init__(self, session: Session, signature: LoadedSignature, background: Executor) -> None:
+        self._session = session
+        self._signature = signature
+        self._background = background
+        reads = signature.reads.difference(signature.writes)
+        self._least = reads & session.placement.always_passed
+        self._most = self._least | (reads & session.placement.passable)
+        self._seen = self._least
+        self._may_be_quick = signature.has_steady_cost and not signature.writes
+        self._ways: tuple[_Way, ...] = ()  # Fewest arguments first. Replaced, never changed.
+        self._making = threading.Lock()
+        self._improving = threading.Lock()  # Held from a job's submission to its end.
+
+    def prepare(self) -> None:
+        """Have TensorFlow optimize the signature now, and not at its first request."""
+        self._way_for(self._least)
+
+    def run(self, weights: Weights, requests: Sequence[Tensors]) -> list[Tensors]:
+        needed = weights.changed & self._most
+        way = self._way_for(needed)
+        start = time.perf_counter()
+        outputs = [way.runner.run(weights, inputs) for inputs in requests]
+        is_quick = self._may_be_quick and time.perf_counter() - start < _QUICK_SECONDS
+        if is_quick and len(way.quick_shapes) < _MAX_QUICK_SHAPES:
+            shapes = _shapes(requests)
+            way.quick_shapes[shapes] = max(way.quick_shapes.get(shapes, 0), _text_bytes(requests))
+        self._improve(way, needed, weights, requests[0])
+        return outputs
+
+    def run_if_quick(self, weights: Weights, requests: Sequence[Tensors]) -> list[Tensors] | None:
+        """Like `run`, if that takes no waiting and has been seen to take next to no time."""
+        needed = weights.changed & self._most
+        way = self._ready_for(needed)
+        if way is None or way.quick is None or not self._may_be_quick:
+            return None
+        if _text_bytes(requests) > way.quick_shapes.get(_shapes(requests), -1):
+            return None
+        start = time.thread_time()
+        try:
+            outputs = [way.quick.run(weights, inputs) for inputs in requests]
+        except WouldWaitError:
+            return None
+        finally:
+            if time.thread_time() - start > _STALL_SECONDS:
+                way.quick_shapes.clear()
+        self._improve(way, needed, weights, requests[0])
+        return outputs
+
+    def _ready_for(self, needed: frozenset[str]) -> _Way | None:
+        for way in self._ways:
+            if needed <= way.runner.passed:
+                return way
+        return None
+
+    def _way_for(self, needed: frozenset[str]) -> _Way:
+        way = self._ready_for(needed)
+        if way is None:
+            with self._making:
+                way = self._ready_for(needed)
+                if way is None:
+                    passed = self._least if needed == self._least else self._most
+                    way = self._keep(self._session.runner(self._signature, passed))
+        return way
+
+    def _keep(self, runner: Runner) -> _Way:
+        """Call with `_making` held."""
+        lasting = {self._least, self._most} - {runner.passed}
+        is_lasting = runner.passed in (self._least, self._most)
+        ways = [way for way in self._ways if is_lasting or way.runner.passed in lasting]
+        ways.append(_Way(runner))
+        self._ways = tuple(sorted(ways, key=lambda way: len(way.runner.passed)))
+        return ways[-1]
+
+    def _improve(
+        self, way: _Way, needed: frozenset[str], weights: Weights, inputs: Tensors
+    ) -> None:
+        """After a run, start on the Runner that later ones miss most, if any."""
+        if not needed <= self._seen:
+            self._seen |= needed
+        if self._signature.writes or self._improving.locked():
+            return
+        if self._ways[-1].runner.passed != self._most:
+            job = partial(self._add, self._most)
+        elif needed == self._least and way.runner.passed != self._least:
+            job = partial(self._add, self._least)
+        elif way.runner.passed == self._most and self._is_wasteful(way.runner):
+            job = partial(self._add, self._seen)
+        elif way.quick_shapes and way.quick is None:
+            job = partial(self._add_quick, way)
+        else:
+            return
+        if self._improving.acquire(blocking=False):
+            with suppress(RuntimeError):  # The server is stopping.
+                self._background.submit(self._do, job, weights, inputs)
+
+    def _is_wasteful(self, runner: Runner) -> bool:
+        if len(runner.passed) == len(self._seen):
+            return False
+        needless = (a for a in runner.arguments if a.name not in self._seen)
+        cost = sum(_ARGUMENTS_PER_TICKET if argument.is_ticket else 1 for argument in needless)
+        return cost > _NEEDLESS_ARGUMENTS
+
+    def _do(
+        self, job: Callable[[Weights, Tensors], None], weights: Weights, inputs: Tensors
+    ) -> None:
+        try:
+            job(weights, inputs)
+        except Exception:  # The lock stays held, as another try would fail too.
+            _log.exception("preparing signature %r failed", self._signature.name)
+        else:
+            self._improving.release()
+
+    def _add(self, passed: frozenset[str], weights: Weights, inputs: Tensors) -> None:
+        runner = self._warm(self._session.runner(self._signature, passed), weights, inputs)
+        with self._making:
+            if all(way.runner.passed != passed for way in self._ways):
+                self._keep(runner)
+
+    def _add_quick(self, way: _Way, weights: Weights, inputs: Tensors) -> None:
+        runner = self._session.runner(self._signature, way.runner.passed, on_this_thread=True)
+        way.quick = self._warm(runner, weights, inputs)
+
+    def _warm(self, runner: Runner, weights: Weights, inputs: Tensors) -> Runner:
+        """TensorFlow optimizes functions in their first run, so repeat a request that worked."""
+        if not self._signature.leaves_process:
+            with suppress(VarhouseError):  # Such as its revision having expired meanwhile.
+                replace(runner, may_wait=True).run(weights, inputs)
+        return runner
+
+
+def _shapes(requests: Sequence[Tensors]) -> Hashable:
+    return tuple(value.shape for inputs in requests for value in inputs.values())
+
+
+def _text_bytes(requests: Sequence[Tensors]) -> int:
+    texts = (value for inputs in requests for value in inputs.values() if value.dtype.hasobject)
+    return sum(sum(map(len, value.flat)) for value in texts)
