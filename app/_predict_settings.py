@@ -25,7 +25,7 @@ class PredictSettings(BaseSettings):
 
     preload: bool = Field(
         True,
-        description="have TensorFlow load a watched version before it goes live, as it does by "
+        description="have TensorFlow load a version before it goes live, as it does by "
         "default, and not at its first prediction",
     )
     enable_model_warmup: bool = Field(True, description="replay a model's warm-up requests")

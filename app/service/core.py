@@ -21,6 +21,7 @@ from .access import Access
 from .limits import Limits
 from .metrics import SHARED_FOLDER, Metrics
 from .threads import Threads
+from .warming import Warmer
 
 
 def open_backend(settings: Settings, gc_interval: float | None) -> Backend:
@@ -70,6 +71,9 @@ class Service:
             self.backend, predict_options(settings), self.metrics.count_batch
         )
         parts.callback(self.predictor.close)
+        self.warmer = Warmer(self.backend, self.predictor) if settings.preload else None
+        if self.warmer is not None:
+            parts.callback(self.warmer.close)
         prepare = self.predictor.prepare if settings.preload else None
         self.watcher = Watcher(self.backend, settings.poll_seconds, prepare)
         parts.callback(self.watcher.close)

@@ -18,6 +18,8 @@ async def require_ready(call: Call) -> None:
     service.require_running()
     if not service.watcher.is_ready():
         raise UnavailableError("a model is still importing, or failed to; see /v1/models")
+    if service.warmer is not None and not service.warmer.is_ready:
+        raise UnavailableError("the stored models are still being loaded in TensorFlow")
     call.timeout = _PROBE_SECONDS
     try:
         await call.look_up(service.backend.find, Address("any"))

@@ -18,6 +18,7 @@ from ...tensor.dtypes import Array
 from ._waiting import head_of, source_at
 from .call import Call, needs
 from .models import known_models, list_models
+from .warming import predicting_head
 
 Decoder = Callable[[LoadedSignature], Mapping[str, Any]]
 """Makes arrays or plain values, by input name, of a body that has been read. It may refuse it."""
@@ -129,7 +130,7 @@ async def _servable(call: Call) -> Head:
     """The revision that answers, or TensorFlow Serving's error for there being none."""
     address = call.address
     try:
-        head = await head_of(call)
+        head = await _predicting(call)
     except NotFoundError as error:
         if address.label is not None:
             raise InvalidArgumentError(
@@ -140,6 +141,23 @@ async def _servable(call: Call) -> Head:
     if head.state == "AVAILABLE" or (head.pinned and head.state == "END"):
         return head
     raise _no_servable(head.model, head.version, f"its state is {head.state}")
+
+
+async def _predicting(call: Call) -> Head:
+    """A model's name alone passes over versions that are only weights, and so have no signature."""
+    address, backend = call.address, call.service.backend
+    if address.version is not None or address.label is not None:
+        return await head_of(call)
+    # A revision's number must be looked for in the version that will answer.
+    names_revision = call.revision is not None or call.min_revision is not None
+    highest = await (call.look_up(backend.find, address) if names_revision else head_of(call))
+    if highest is not None and not (await source_at(call, highest)).signatures:
+        for model in await call.ask(backend.models, address.model):
+            lower = await call.ask(predicting_head, backend, model)
+            if lower is not None:
+                call.address = Address(lower.model, lower.version)
+                return await head_of(call)
+    return await head_of(call) if names_revision or highest is None else highest
 
 
 def _no_servable(model: str, version: int | None, why: str) -> NotFoundError:

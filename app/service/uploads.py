@@ -4,11 +4,19 @@ from collections.abc import AsyncIterable, Iterable
 from pathlib import Path
 
 from ... import loader
-from ...storage.records import Arrival, Committed
-from ...tensor import DataLossError, InvalidArgumentError, NotFoundError, Source, VarhouseError
+from ...storage.records import Address, Arrival, Committed, Head
+from ...tensor import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    Source,
+    VarhouseError,
+)
 from ...tensor.buffers import Hasher
 from ...tensor.memory import as_source
 from .call import Call, needs
+from .warming import predicting_head
 
 _BATCH_BYTES = 1 << 20
 _BATCH_CHUNKS = 256
@@ -16,14 +24,17 @@ _BATCH_CHUNKS = 256
 
 @needs("admin")
 async def upload(call: Call, chunks: AsyncIterable[bytes]) -> Committed:
-    """Import a model file, or a tar or zip of one. No bytes make an empty version."""
+    """Import a model file, or a tar or zip of one. No bytes make an empty version.
+
+    A graph is loaded and warmed up before its version takes traffic, and before this returns.
+    """
     service = call.service
     with service.backend.scratch_folder() as folder:
         path = folder / "upload"
         try:
             digest = await _receive(call, chunks, path)
             with service.uploading(call.address.model):
-                committed = await call.job(_import, call, path, digest)
+                committed = await call.job(_bring_in, call, path, digest)
         finally:
             await call.read(path.unlink, missing_ok=True)  # Freeing a large file takes a while.
     call.answered_at = committed
@@ -50,10 +61,60 @@ async def _receive(call: Call, chunks: AsyncIterable[bytes], path: Path) -> str:
     return hasher.hexdigest()
 
 
-def _import(call: Call, path: Path, digest: str) -> Committed:
-    arrival = Arrival(uploaded=True, idempotency_key=call.idempotency_key, digest=digest)
+def _bring_in(call: Call, path: Path, digest: str) -> Committed:
+    """One job, so that a caller who leaves cannot strand a version half-way."""
+    committed = _import(call, path, digest)
+    head = call.service.backend.find(Address(call.address.model, committed.version))
+    if head is None or head.born != committed.revision:
+        raise FailedPreconditionError(
+            f"this upload became version {committed.version}, which was refused or deleted since; "
+            "to try again, send it with a new Idempotency-Key"
+        )
+    if head.state == "LOADING":
+        _go_live(call, head)
+    return committed
+
+
+def _go_live(call: Call, head: Head) -> None:
+    """A graph that cannot run still serves its variables, unless it would end predictions."""
+    backend = call.service.backend
     try:
-        with _open(path, call.service.settings.max_upload_bytes) as source:
+        call.service.predictor.prepare(head)
+    except VarhouseError as error:
+        serving = _working_predecessor(call, head)
+        if serving is not None:
+            backend.delete(Address(head.model, head.version)).result()
+            kind = FailedPreconditionError if error.status != 501 else type(error)
+            raise kind(
+                f"{error}. So the upload is refused, and version {serving.version} serves on",
+                error.details,
+            ) from None
+    backend.set_states(head.model, {head.version: "AVAILABLE"}).result()
+
+
+def _working_predecessor(call: Call, head: Head) -> Head | None:
+    """The version from which `head` would take over predictions, if that one can make them."""
+    (model,) = call.service.backend.models(head.model)
+    serving = predicting_head(call.service.backend, model)
+    if serving is None or serving.version > head.version:
+        return None
+    try:
+        call.service.predictor.prepare(serving)
+    except VarhouseError:
+        return None
+    return serving
+
+
+def _import(call: Call, path: Path, digest: str) -> Committed:
+    settings = call.service.settings
+    try:
+        with _open(path, settings.max_upload_bytes) as source:
+            arrival = Arrival(
+                "LOADING" if settings.preload and source.signatures else "AVAILABLE",
+                uploaded=True,
+                idempotency_key=call.idempotency_key,
+                digest=digest,
+            )
             return call.service.backend.import_version(call.address, source, arrival)
     except VarhouseError as error:
         # Damage in what was sent is the sender's to mend, and our paths are not theirs to know.

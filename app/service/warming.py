@@ -1,0 +1,96 @@
+"""Load stored versions in TensorFlow before they get traffic. The watcher does it for its own."""
+
+import logging
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+
+from ...predict.door import Predictor
+from ...runtime import ModelInfo
+from ...storage.backend import Backend
+from ...storage.records import Address, Head
+from ...tensor import UnavailableError, VarhouseError
+
+_log = logging.getLogger("varhouse")
+_POLL_SECONDS = 1.0
+
+
+def predicting_head(backend: Backend, model: ModelInfo) -> Head | None:
+    """The highest available version that has signatures. It blocks."""
+    for info in reversed(model.versions):
+        if info.state == "AVAILABLE":
+            head = backend.find(Address(model.name, info.version))
+            if head is not None and backend.source(head).signatures:
+                return head
+    return None
+
+
+class Warmer:
+    """Loads what the store serves at the start, and later what is uploaded to other processes.
+
+    The service owns it. Its own thread does the work, and any may ask `is_ready`. A version that
+    cannot be loaded is logged and holds up nothing, since its variables can still be served.
+    """
+
+    def __init__(self, backend: Backend, predictor: Predictor) -> None:
+        self._backend, self._predictor = backend, predictor
+        self.is_ready = False
+        self._seen: set[Address] = set()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="varhouse-warm", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            try:
+                self._look()
+                self.is_ready = True
+            except UnavailableError:
+                pass  # Requests meet the same outage, and report it.
+            except Exception:
+                _log.exception("cannot load the stored models ahead of their requests")
+                self.is_ready = True
+            self._closing.wait(_POLL_SECONDS)
+
+    def _look(self) -> None:
+        models = self._backend.models()
+        listed = {Address(model.name, info.version) for model in models for info in model.versions}
+        seen, self._seen = self._seen, listed
+        for model in models:
+            heads = self._uploaded(model, seen) if self.is_ready else self._in_use(model)
+            with _logged():
+                for head in heads:
+                    if self._closing.is_set():
+                        return
+                    with _logged():
+                        self._predictor.prepare(head)
+
+    def _in_use(self, model: ModelInfo) -> Iterator[Head]:
+        for version in sorted({label.version for label in model.labels.values()}):
+            head = self._backend.find(Address(model.name, version))
+            if head is not None and head.state == "AVAILABLE":
+                yield head
+        head = predicting_head(self._backend, model)
+        if head is not None:
+            yield head
+
+    def _uploaded(self, model: ModelInfo, seen: set[Address]) -> Iterator[Head]:
+        for info in model.versions:
+            address = Address(model.name, info.version)
+            head = None if address in seen else self._backend.find(address)
+            if head is not None:
+                source = self._backend.source(head)
+                if source.uploaded and source.signatures:
+                    yield head
+
+
+@contextmanager
+def _logged() -> Generator[None]:
+    try:
+        yield
+    except VarhouseError as error:
+        _log.warning("%s", error)
