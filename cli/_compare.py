@@ -9,7 +9,7 @@ from click import argument, command, option
 
 from .. import tensor
 from ..loader.progress import progress_bar
-from ..tensor import DataLossError, Diff, Difference, MismatchError, Problem
+from ..tensor import DataLossError, Diff, Difference, MismatchError, Problem, TableDifference
 from ..tensor.pairing import how_to_settle
 from ..tensor.records import spec_to_json
 from ._options import (
@@ -61,11 +61,13 @@ def diff(
             for change in found.changed
         ]
         graph = [asdict(difference) for difference in found.graph]
-        print_json(vars(found) | {"changed": changed, "graph": graph, "equal": not found})
+        lists = {"changed": changed, "graph": graph, "tables": list(map(asdict, found.tables))}
+        print_json(vars(found) | lists | {"equal": not found})
     else:
         rows += [(change.kind, change.name, _describe(change)) for change in found.changed]
         rows += [("ambiguous", n, how_to_settle(n, names)) for n, names in found.ambiguous.items()]
         rows += [(other.kind, other.name, other.text) for other in found.graph]
+        rows += [(table.kind, table.name, _describe_table(table)) for table in found.tables]
         print_table(rows)
         print(_summary(found))
     sys.exit(1 if found else 0)
@@ -82,11 +84,22 @@ def _summary(found: Diff) -> str:
     }
     counts = [f"{len(names):,} {label}" for label, names in groups.items() if names]
     summary = ", ".join(counts) if counts else "no variables"
+    if found.tables:
+        summary += f"; {counted(len(found.tables), 'table')} with other entries"
     if found.graph:
         summary += f"; {counted(len(found.graph), 'difference')} in the graph"
     if found:
         return f"Different: {summary}"
     return f"Equal values: {summary}" if found.graph else f"Equal: {summary}"
+
+
+def _describe_table(table: TableDifference) -> str:
+    counts = {
+        "added": table.keys_added,
+        "removed": table.keys_removed,
+        "changed": table.keys_changed,
+    }
+    return ", ".join(["table", *(f"{counted(n, 'key')} {how}" for how, n in counts.items() if n)])
 
 
 def _describe(change: Difference) -> str:

@@ -17,6 +17,7 @@ from ..tensor import (
     InvalidArgumentError,
     Source,
     Statistics,
+    TableInfo,
     VariableInfo,
     statistics,
 )
@@ -35,6 +36,7 @@ from ._output import counted, format_bytes, print_json, print_table, printable
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _BARS_SHOWN = 16
+_ENTRIES_SHOWN = 50
 
 
 @command(epilog=SOURCE_HELP)
@@ -44,7 +46,7 @@ _BARS_SHOWN = 16
 @json_option
 @source_options
 def ls(location: str, stats: bool, roles: tuple[str, ...], as_json: bool, **opening: Any) -> None:
-    """List a model's variables and signatures, or the models at a server's address."""
+    """List a model's variables, tables and signatures, or the models at a server's address."""
     if list_models(location, opening["token"], opening["ca_file"], as_json):
         return
     with open_source(location, **opening) as source:
@@ -92,6 +94,10 @@ def _print_listing(
     if infos:
         print_table(rows, right=(3, 5, 6, 7, 8))
         print()
+    if source.tables:
+        head = ["TABLE", "KEYS", "VALUES", "ENTRIES", "KIND", "NOTES"]
+        print_table([head, *map(_table_row, source.tables.values())], right=(3,))
+        print()
     summary = [
         counted(len(infos), "variable"),
         counted(sum(info.size for info in infos), "value"),
@@ -110,6 +116,19 @@ def _print_listing(
         print(printable(f"{name}({inputs}) -> {outputs}"))
 
 
+def _table_row(table: TableInfo) -> list[str]:
+    notes = [
+        f"unreadable: {table.unreadable}" if table.unreadable else "",
+        f"indexes {', '.join(table.indexes)}" if table.indexes else "",
+        f"changes with {', '.join(table.agrees_with)}" if table.agrees_with else "",
+        f"{counted(table.buckets, 'bucket')} for unknown keys" if table.buckets else "",
+    ]
+    values = f"{table.value_dtype}{format_shape(table.value_shape) if table.value_shape else ''}"
+    size = "-" if table.size is None else f"{table.size:,}"
+    described = "; ".join(filter(None, notes))
+    return [table.name, table.key_dtype.name, values, size, table.kind, described]
+
+
 def _print_listing_json(
     source: Source, infos: list[VariableInfo], figures: dict[str, Statistics]
 ) -> None:
@@ -117,6 +136,7 @@ def _print_listing_json(
     if source.revision:
         listing |= {"version": source.version, "revision": source.revision}
     listing["variables"] = [_describe(info, figures.get(info.name)) for info in infos]
+    listing["tables"] = [table.to_json() for table in source.tables.values()]
     print_json(listing | {"signatures": signatures_to_json(source.signatures)})
 
 
@@ -147,8 +167,13 @@ def get(
     as_json: bool,
     **opening: Any,
 ) -> None:
-    """Print a variable, or write it to a file. A pipe gets the whole value, as JSON."""
+    """Print a variable or a table, or write it to a file. A pipe gets all of it, as JSON."""
     with open_source(location, **opening) as source:
+        if name not in source and name in source.tables:
+            if slice is not None or indices is not None:
+                raise InvalidArgumentError(f"{name!r} is a table, which has no rows; get all of it")
+            _get_table(source, name, output, as_json)
+            return
         info = source.variables[name]
         with busy_bar("Reading", info.nbytes):
             array = source.read(name, slice=slice, indices=indices)
@@ -159,6 +184,29 @@ def get(
             print(_to_json(entry if as_json else array))
         else:
             print(np.array2string(array, separator=", ", floatmode="unique"))
+
+
+def _get_table(source: Source, name: str, path: Path | None, as_json: bool) -> None:
+    keys, values = source.read_table(name)
+    entry = source.tables[name].to_json() | {"keys": keys, "values": values}
+    if path:
+        check_not_input(source, path)
+        if path.suffix.lower() == ".json":
+            with staging(path) as staged:
+                staged.write_text(_to_json(entry) + "\n")
+        elif path.suffix.lower() in (".safetensors", ".h5", ".hdf5", ".npz"):
+            save({"keys": keys, "values": values}, path)
+        else:
+            raise InvalidArgumentError(
+                f"end {path} in .json, .safetensors, .h5 or .npz for a table"
+            )
+    elif as_json or not sys.stdout.isatty():
+        print(_to_json(entry if as_json else {"keys": keys, "values": values}))
+    else:
+        shown = range(min(len(keys), _ENTRIES_SHOWN))
+        print_table((_to_json(keys[at, ...]), _to_json(values[at, ...])) for at in shown)
+        if len(keys) > _ENTRIES_SHOWN:
+            print(f"and {len(keys) - _ENTRIES_SHOWN:,} more; a pipe or -o gets all")
 
 
 def _to_json(content: object) -> str:

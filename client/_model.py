@@ -89,6 +89,21 @@ class RemoteModel(Model):
         parts = list(map(part_of, reads))
         return read_parts(self._transport, self._path, parts, At(revision, min_revision, timeout))
 
+    def lookup(
+        self,
+        name: str,
+        keys: Any,
+        *,
+        revision: int | None = None,
+        min_revision: int | None = None,
+        timeout: float = WAIT_SECONDS,
+    ) -> tuple[Array, Array]:
+        query = At(revision, min_revision, timeout).query | {"format": "raw"}
+        with about(name):
+            body = {"name": name, "keys": _plain_or_array(keys)}
+        answer = self._transport.exchange("POST", f"{self._path}:lookup", query, body, wait=timeout)
+        return answer["values"], answer["found"]
+
     def predict(
         self,
         inputs: Mapping[str, Any],
@@ -211,6 +226,8 @@ def _step(operation: Operation) -> dict[str, Any]:
             "elements": _plain_or_array(operation.elements),
             "dtype": None if operation.dtype is None else DType.of(operation.dtype).name,
             "shape": None if operation.shape is None else list(operation.shape),
+            "at": operation.at,
+            "keys": _plain_or_array(operation.keys),
             "validate_shape": None if operation.validate_shape else False,
         }
     return {key: value for key, value in step.items() if value is not None}

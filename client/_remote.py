@@ -58,7 +58,7 @@ class RemoteRevision(DescribedSource):
         self.version, self.revision = listing["version"], listing["revision"]
         self._path = f"{model_path}/versions/{self.version}"
         self._at = {"revision": self.revision}
-        listed = listing.pop("variables")
+        listed = listing.pop("variables") + listing.get("hidden", [])
         self._variables = Variables(info_from_json(item["name"], item) for item in listed)
         self._changed_at = {item["name"]: item["changed_at"] for item in listed}
 
@@ -104,9 +104,12 @@ class RemoteRevision(DescribedSource):
     @cached_property
     def _digests(self) -> dict[str, str]:
         answer = self._transport.json("GET", f"{self._path}/variables", self._at | {"digests": 1})
-        return {item["name"]: item["digest"] for item in answer["variables"]}
+        listed = answer["variables"] + answer.get("hidden", [])
+        return {item["name"]: item["digest"] for item in listed}
 
     def _download(self, path: str) -> Iterator[Buffer]:
         target = f"{self._path}/attachments/{quote(path)}"
-        with self._transport.request("GET", target, self._at) as response:
+        # The imported file outlives this revision. A server that lists nothing hidden edits none.
+        query = {"imported": 1} if "hidden" in self._listing else self._at
+        with self._transport.request("GET", target, query) as response:
             yield from response.chunks()

@@ -18,6 +18,7 @@ from ..tensor import (
 from ..tensor.buffers import read_only
 from ..tensor.delta import SharedArray
 from ..tensor.dtypes import Array
+from ..tensor.graph import GraphState
 from ..tensor.selection import Selection
 from ..tensor.variables import Variables
 from ._catching_up import Feed
@@ -61,6 +62,7 @@ class Mirror:
         self._values: dict[str, SharedArray] = {}
         self._changed_at: dict[str, int] = {}
         self._variables = Variables()
+        self._graph: GraphState | None = None
         self._store: str | None = None
         self._version = self._revision = self.resets = 0
         self._setback: Exception | None = None
@@ -100,7 +102,7 @@ class Mirror:
                     f"not {revision or 'the newest'}{cause}"
                 )
             values = {name: value.lease() for name, value in self._values.items()}
-            view = _View(self._variables, values, dict(self._changed_at))
+            view = _View(self._variables, values, dict(self._changed_at), self._graph)
             view.version, view.revision = self._version, self._revision
             return view
 
@@ -164,7 +166,9 @@ class Mirror:
                     self._changed.notify_all()
 
     def _advance(self, feed: Feed, changes: Changes) -> None:
-        steps = self._start_over(feed, changes) if changes.reset else changes.changes
+        steps, graph = changes.changes, self._graph
+        if changes.reset:
+            steps, graph = self._start_over(feed, changes)
         with self._changed:
             self._is_half_applied = True
             try:
@@ -176,25 +180,25 @@ class Mirror:
                 self.resets += 1
                 _log.warning("the mirror started over: %s", changes.reset)
             self._store, self._version = changes.store, changes.version
-            self._revision = changes.revision
+            self._revision, self._graph = changes.revision, graph
             self._is_half_applied = False
             self._changed.notify_all()
 
-    def _start_over(self, feed: Feed, changes: Changes) -> list[Change]:
-        """The steps to `changes.revision`, read whole. What is known to be unchanged stays."""
+    def _start_over(self, feed: Feed, changes: Changes) -> tuple[list[Change], GraphState | None]:
+        """The steps to `changes.revision`, read whole, and its graph. What is unchanged stays."""
         is_later = changes.store == self._store and changes.revision > self._revision
         with self._snapshot(changes.revision) as source:
-            gone = set(self._values).difference(source.variables)
+            infos = {info.name: info for info in source.variables.stored()}
+            gone = set(self._values).difference(infos)
             steps = [Change(name, changes.revision, None) for name in gone]
             stale = [
                 name
-                for name in source.variables
+                for name in infos
                 if not is_later or source.changed_at(name) != self._changed_at.get(name)
             ]
             for name, value in zip(stale, feed.values(source, changes, stale), strict=True):
-                info = source.variables[name]
-                steps.append(Change(name, source.changed_at(name), info, value=value))
-        return steps
+                steps.append(Change(name, source.changed_at(name), infos[name], value=value))
+            return steps, source.graph
 
     def _apply(self, steps: list[Change]) -> None:
         for step in steps:
@@ -211,13 +215,22 @@ class Mirror:
 
 class _View(Source):
     def __init__(
-        self, variables: Variables, values: dict[str, Array], changed_at: dict[str, int]
+        self,
+        variables: Variables,
+        values: dict[str, Array],
+        changed_at: dict[str, int],
+        graph: GraphState | None,
     ) -> None:
+        self._graph = graph
         self._variables, self._values, self._changed_at = variables, values, changed_at
 
     @property
     def variables(self) -> Variables:
         return self._variables
+
+    @property
+    def graph(self) -> GraphState | None:
+        return self._graph
 
     def _read(self, info: VariableInfo, selection: Selection) -> Array:
         return read_only(selection.take(self._values[info.name]))

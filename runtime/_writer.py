@@ -15,6 +15,8 @@ from ..tensor.values import is_typed, to_array
 
 Result = TypeVar("Result")
 
+_ARRAY_FIELDS = ("value", "indices", "elements", "keys")
+
 
 class Target(TypedDict, total=False):
     """A part to change in place of the whole; a variable to use in place of a value."""
@@ -63,6 +65,14 @@ class Writer(ABC, Generic[Result]):
         """Add rows at the end. With `at`, it is a ConflictError unless that is the length."""
         return self._submit(Operation("append", name, value, at=at, from_=from_))
 
+    def insert(self, name: str, keys: Any, values: Any) -> Result:
+        """Give keys of a table these values, whether the keys are new or not."""
+        return self._submit(Operation("insert", name, values, keys=keys))
+
+    def remove(self, name: str, keys: Any) -> Result:
+        """Take keys out of a table. One that is not there is no error."""
+        return self._submit(Operation("remove", name, keys=keys))
+
     def create(
         self,
         name: str,
@@ -96,9 +106,8 @@ class Transaction(Writer[None]):
             raise FailedPreconditionError("use a transaction inside its `with` block")
         # The caller may reuse its buffers before the block ends.
         with about(operation.name):
-            value, indices = _copy(operation.value), _copy(operation.indices)
-            elements = _copy(operation.elements)
-        self._operations.append(replace(operation, value=value, indices=indices, elements=elements))
+            copies = {field: _copy(getattr(operation, field)) for field in _ARRAY_FIELDS}
+        self._operations.append(replace(operation, **copies))
 
     def __enter__(self) -> Self:
         self._operations = []

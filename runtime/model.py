@@ -79,6 +79,19 @@ class Model(Writer[int]):
     ) -> list[Array]:
         """Several reads from one revision: names, or dicts of `name` and `slice` or `indices`."""
 
+    def lookup(
+        self,
+        name: str,
+        keys: Any,
+        *,
+        revision: int | None = None,
+        min_revision: int | None = None,
+        timeout: float = WAIT_SECONDS,
+    ) -> tuple[Array, Array]:
+        """The values of keys in a table, zeros or b"" where missing, and which were found."""
+        with self.snapshot(revision, min_revision, timeout=timeout) as source:
+            return source.tables.lookup(name, keys)
+
     @abstractmethod
     def commit(
         self,

@@ -26,6 +26,7 @@ from ..tensor.buffers import Buffer, Hasher, aligned_empty, to_buffer
 from ..tensor.delta import Delta
 from ..tensor.dtypes import Array
 from ..tensor.evaluation import Edit
+from ..tensor.variables import shown_name
 from ._catalog import FILES_LOCK, Address, Catalog
 from ._files import Blob, Files
 from ._manifest import Entry
@@ -140,7 +141,8 @@ def commit(
         with catalog.write(connection, model, step=1) as revision:
             result = Committed(head.version, revision)
             connection.execute(_ADVANCE, {"name": model, "first": head.born, "newest": revision})
-            add_revision(connection, model, result, message, [s.entry.name for s in staged])
+            names = list(dict.fromkeys(shown_name(s.entry.name) for s in staged))
+            add_revision(connection, model, result, message, names)
             if staged:
                 connection.execute(ADD_CHANGES, [s.row(model, *result) for s in staged])
             if set_label is not None:

@@ -9,6 +9,7 @@ from typing import IO
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
+from ..loader.tensorflow.graph_edits import current_attachments
 from ..runtime.names import check_number
 from ..runtime.records import VersionState
 from ..tensor import AlreadyExistsError, Source, VariableInfo
@@ -68,7 +69,8 @@ def import_version(
             return done
         number = _new_number(connection, address)
         blobs = _store_values(catalog.files, source, spool, progress or (lambda _: None))
-        files = {p: catalog.files.put(a.chunks(), a.size) for p, a in source.attachments.items()}
+        attachments = current_attachments(source)
+        files = {p: catalog.files.put(a.chunks(), a.size) for p, a in attachments.items()}
         catalog.files.sync()
         with (
             db.lock(connection, f"model-{model}"),

@@ -71,7 +71,7 @@ class Manifest:
         """The manifest at `revision`, which `entries` lead to, in order."""
         variables = self.variables.updated({entry.name: entry.info for entry in entries})
         if variables is not self.variables:  # One order, however a process got here.
-            variables = Variables(sorted(variables.values(), key=attrgetter("name")))
+            variables = Variables(sorted(variables.stored(), key=attrgetter("name")))
         settled, recent = self._settled, {**self._recent, **{e.name: e for e in entries}}
         if len(recent) ** 2 > len(settled):
             settled, recent = {n: e for n, e in {**settled, **recent}.items() if e.info}, {}

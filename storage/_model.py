@@ -156,9 +156,10 @@ class StoredModel(Model):
                     f"revision {revision} belongs to version {old.version}, not {parent.version}; "
                     "address that version"
                 )
-            return dict.fromkeys(parent.variables.keys() - old.variables.keys()) | {
+            gone = [info.name for info in parent.variables.stored() if info.name not in old]
+            return dict.fromkeys(gone) | {
                 name: Edit(info, old[name])
-                for name, info in old.variables.items()
+                for name, info in ((info.name, info) for info in old.variables.stored())
                 if name not in parent or parent.changed_at(name) != old.changed_at(name)
             }
 

@@ -32,6 +32,8 @@ from .operations import Operation
 from .replacing import Problem
 from .source import Attachment, Source
 from .spec import Signature, TensorSpec
+from .tables.info import TableInfo
+from .tables.pairing import TableDifference
 from .variables import Quantization, VariableInfo
 
 __all__ = [
@@ -60,6 +62,8 @@ __all__ = [
     "Source",
     "StaleVariableError",
     "Statistics",
+    "TableDifference",
+    "TableInfo",
     "TensorSpec",
     "TooLargeError",
     "UnauthenticatedError",

@@ -6,16 +6,18 @@ import numpy as np
 
 from ._errors import DataLossError
 from ._statistics import as_numbers
+from .choice import Choice
 from .pairing import pair
 from .replacing import Problem, frozen_copies, graph_misfits, misfits
 from .source import Progress, Source
+from .tables.pairing import TablePairing, pair_tables
 from .variables import VariableInfo
 
 
 def check(
     source: Source, against: Source | None = None, *, progress: Progress | None = None
 ) -> list[Problem]:
-    """Read every value and attachment, and report damage and non-finite numbers.
+    """Read every value and attachment, and report damage, non-finite numbers and stray ids.
 
     With `against`, also report each way in which these variables could not replace that model's.
     """
@@ -37,6 +39,30 @@ def check(
                 pass
         except DataLossError as error:
             problems.append(Problem(path, "damaged", str(error)))
+    if not any(problem.kind == "damaged" for problem in problems):
+        problems += _table_problems(source)
+    return problems
+
+
+def _table_problems(source: Source) -> list[Problem]:
+    try:
+        tables = [table for table in source.tables.declared.values() if not table.unreadable]
+        entries = {table: source.tables.read(table.name) for table in tables}
+    except DataLossError as error:
+        return [Problem("tables", "damaged", str(error))]
+    problems: list[Problem] = []
+    for table, (keys, values) in entries.items():
+        if table.initial and table.value_dtype.kind == "float":
+            count = values.size - int(np.count_nonzero(np.isfinite(as_numbers(values))))
+            if count:
+                message = f"{count:,} of {values.size:,} values are NaN or infinite"
+                problems.append(Problem(table.name, "non_finite", message))
+        for name in table.indexes if values.size else ():
+            rows = source.variables[name].shape[0]
+            last = max(int(values.max()), len(keys) + table.buckets - 1 if table.buckets else 0)
+            if last >= rows:
+                message = f"it gives the id {last}, past the {rows} rows of {name!r}"
+                problems.append(Problem(table.name, "mismatch", message))
     return problems
 
 
@@ -52,8 +78,11 @@ def _count_non_finite(source: Source, info: VariableInfo) -> int:
 
 def _misfits(source: Source, against: Source) -> list[Problem]:
     pairing = pair(source, against)
-    problems = misfits(source, against, pairing)
+    tables = TablePairing()
     with suppress(DataLossError):  # Reading each value and attachment reports the damage.
+        tables = pair_tables(source, against, pairing, Choice())
+    problems = misfits(source, against, pairing, tables)
+    with suppress(DataLossError):
         problems += graph_misfits(source, against)
         copied = () if against.graph is None else against.graph.copied
         changed = [

@@ -14,6 +14,7 @@ from .graph import GraphDifference
 from .pairing import pair
 from .source import Progress, Source
 from .spec import TensorSpec
+from .tables.pairing import TableDifference, pair_tables
 from .variables import VariableInfo
 
 _FIRST_ROWS = 100
@@ -44,7 +45,8 @@ class Diff:
 
     `ambiguous` has, for a variable that the files do not pair, the names that it could have in the
     second. `graph` has what differs between two graphs; other operations alone do not count as a
-    difference, since another version of TensorFlow may explain them.
+    difference, since another version of TensorFlow may explain them. `tables` has the lookup tables
+    whose entries differ.
     """
 
     added: list[str] = field(default_factory=list[str])
@@ -54,10 +56,12 @@ class Diff:
     ignored: list[str] = field(default_factory=list[str])
     ambiguous: dict[str, list[str]] = field(default_factory=dict[str, list[str]])
     graph: list[GraphDifference] = field(default_factory=list[GraphDifference])
+    tables: list[TableDifference] = field(default_factory=list[TableDifference])
 
     def __bool__(self) -> bool:
         state_differs = any(difference.kind != "operation" for difference in self.graph)
-        return bool(self.added or self.removed or self.changed or self.ambiguous or state_differs)
+        unpaired = self.added or self.removed or self.ambiguous
+        return bool(unpaired or self.changed or self.tables or state_differs)
 
 
 def diff(
@@ -91,8 +95,16 @@ def diff(
             found.ambiguous[name] = candidates
     if not choice.only and a.graph is not None and b.graph is not None:
         found.graph = a.graph.differences(b.graph)
+    tables = pair_tables(a, b, pairing, choice)
+    found.tables = list(tables.differences())
+    differing = {difference.name for difference in found.tables}
+    equal = (pair.first.table for pair in tables.pairs if pair.first.table.name not in differing)
+    only_reordered = {name for table in equal for name in table.variables}
     for before, after in pairing.pairs:
         if not _in_roles(before, roles) and not _in_roles(after, roles):
+            continue
+        if before.name in only_reordered:
+            found.unchanged.append(before.name)
             continue
         change = Difference(before.name, "changed", before.spec, after.spec)
         if before.dtype is not after.dtype:

@@ -1,4 +1,4 @@
-"""What a list of operations makes of a Source's variables. Nothing is written here."""
+"""What a list of operations makes of a Source's variables and tables. Nothing is written here."""
 
 import math
 from collections.abc import Sequence
@@ -21,10 +21,11 @@ from ._errors import (
 from .buffers import check_shape
 from .delta import distinct
 from .dtypes import Array, DType
-from .operations import Operation, check_fields
+from .operations import TABLE_OPS, Operation, check_fields
 from .selection import Selection
 from .source import Source
 from .spec import Shape, TensorSpec, format_shape
+from .tables.planning import TablePlan
 from .values import is_typed, to_array
 from .variables import VariableInfo, check_variable_name
 
@@ -59,6 +60,7 @@ def evaluate(
         except (InvalidArgumentError, NotFoundError, AlreadyExistsError) as error:
             failures.append((operation.name, error))
     if not failures:
+        run.finish_tables()
         return {name: edit for name, edit in run.edits.items() if edit or name in source}
     joined = MismatchError.of([(name, str(error)) for name, error in failures])
     _, first = failures[0]
@@ -88,6 +90,7 @@ class _Run:
         self._created_bytes = self._unknown_names = 0
         self._selections: dict[Operation, Selection] = {}
         self._values: dict[Operation, Array] = {}
+        self._table_plan: TablePlan | None = None
         self.edits: dict[str, Edit | None] = {}
 
     def gather(self, operations: Sequence[Operation]) -> None:
@@ -96,7 +99,7 @@ class _Run:
         reaches: dict[str, _Reach] = {}
         for operation in operations:
             info = variables.get(operation.name)
-            if info:
+            if info and operation.op not in TABLE_OPS:
                 reach = reaches.setdefault(info.name, _Reach(info.shape))
                 with suppress(InvalidArgumentError):  # `step` reports it.
                     self._extend(reach, info, operation)
@@ -141,10 +144,14 @@ class _Run:
         if operation.op == "create":
             self._create(operation)
             return
+        if operation.op in TABLE_OPS:
+            self._tables().step(operation)
+            return
         info = self._info(operation.name)
         if info.read_only:
             raise InvalidArgumentError(
-                "this stored entry is no variable (a lookup table's data, say), so it is read-only"
+                "this stored entry is no variable (a lookup table's data, say), so it is "
+                "read-only; change a table with insert and remove"
             )
         if operation.op == "destroy":
             if info.in_graph:
@@ -158,6 +165,45 @@ class _Run:
             self._assign(info, operation)
         else:
             self._update(info, operation)
+
+    def finish_tables(self) -> None:
+        """Add the edits that the table operations come to, once all lengths are known."""
+        stored = self._source.variables
+        lengths = {
+            name: edit.info.shape[0]
+            for name, edit in self.edits.items()
+            if edit and edit.info.in_graph and edit.info.shape != stored[name].shape
+            if edit.info.shape and stored[name].shape
+        }
+        if not lengths and self._table_plan is None:
+            return
+        for info, value, rows in self._tables().finish(lengths):
+            old = None
+            if rows is not None:
+                kept = rows[: rows.searchsorted(stored[info.name].shape[0])]
+                old = self._source.read(info.name, indices=kept)
+            self.edits[info.name] = Edit(info, value, rows, old)
+
+    def _tables(self) -> TablePlan:
+        if self._table_plan is None:
+            self._table_plan = TablePlan(self._source)
+        return self._table_plan
+
+    def _resized(self, info: VariableInfo, length: int) -> VariableInfo:
+        """The variable with another number of rows, if it may have that."""
+        shape, declared = (length, *info.shape[1:]), info.declared_shape
+        if not declared or declared[0] in (None, length):
+            return replace(info, shape=shape)
+        if info.in_graph:
+            graph = self._source.graph
+            reason = graph.layout.why_fixed(info.name) if graph else "a graph declares its shape"
+            if reason:
+                raise InvalidArgumentError(
+                    f"it cannot have {length} rows in place of {declared[0]}, since {reason}; "
+                    "export the model with that many"
+                )
+        declared = (length, *declared[1:])
+        return replace(info, shape=shape, declared_shape=declared, resized=info.in_graph)
 
     def _selection(self, operation: Operation) -> Selection:
         if operation not in self._selections:
@@ -200,12 +246,16 @@ class _Run:
         declared = info.declared_shape
         fits = not TensorSpec(None, declared).mismatches(info.dtype, value.shape)
         if not operation.validate_shape and not fits:
-            if info.in_graph:
+            if not info.in_graph:
+                declared = value.shape
+            elif value.ndim and info.shape and value.shape[1:] == info.shape[1:]:
+                info = self._resized(info, len(value))
+                declared = info.declared_shape
+            else:
                 raise InvalidArgumentError(
                     f"the model's graph declares shape {format_shape(declared)}, found "
                     f"{format_shape(value.shape)}; validate_shape cannot override a graph"
                 )
-            declared = value.shape
         _require(TensorSpec(info.dtype, declared), value)
         if operation.from_ is not None and (value.shape != info.shape or not info.dtype.itemsize):
             self._count_new(info.name, value)
@@ -254,7 +304,7 @@ class _Run:
                 f"expected {info.name!r} to have {operation.at} rows, found {length}; "
                 "read its shape again, then retry"
             )
-        grown = resized(info, length + len(value))
+        grown = self._resized(info, length + len(value))
         if operation.from_ is not None:
             self._count_new(info.name, value)
         edit = self.edits.get(info.name) or Edit(info, self._source.read(info.name))
@@ -304,19 +354,6 @@ class _Run:
                 f"writing {name!r} brings this commit to {self._created_bytes} new bytes, past "
                 f"the limit of {self._max_create_bytes}; raise max_create_bytes"
             )
-
-
-def resized(info: VariableInfo, length: int) -> VariableInfo:
-    """The variable with another number of rows, if it may have that."""
-    shape, declared = (length, *info.shape[1:]), info.declared_shape
-    if declared and declared[0] not in (None, length):
-        if info.in_graph:
-            raise InvalidArgumentError(
-                f"the model's graph declares shape {format_shape(declared)}, so it cannot have "
-                f"{length} rows; export the model with that many"
-            )
-        declared = (length, *declared[1:])
-    return replace(info, shape=shape, declared_shape=declared)
 
 
 def _require(spec: TensorSpec, value: Array) -> None:

@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from .tables.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,26 @@ class GraphState(ABC):
     def readers(self) -> Mapping[str, frozenset[str]]:
         """The names of the operations that read each variable for a signature."""
 
+    @property
+    @abstractmethod
+    def may_have_tables(self) -> bool:
+        """False if the graph surely has none, which is far quicker to tell than its `layout`."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> "Layout":
+        """Its tables, and the lengths that it depends on. All revisions of a version share it."""
+
     @abstractmethod
     def differences(self, other: "GraphState") -> list[GraphDifference]:
-        """What differs from this graph to `other`. A new export of one model differs in nothing."""
+        """What differs from this graph to `other`. A new export of one model differs in nothing.
+
+        The entries of readable tables and the lengths of variables are left out.
+        """
+
+    @abstractmethod
+    def table_counterparts(self, other: "GraphState") -> dict[str, str]:
+        """What `counterparts` is for variables."""
 
     @abstractmethod
     def counterparts(self, other: "GraphState") -> dict[str, str]:

@@ -10,14 +10,21 @@ from ._errors import InvalidArgumentError
 from .dtypes import DType
 from .selection import SliceLike
 
-Op = Literal["assign", "add", "sub", "mul", "div", "min", "max", "append", "create", "destroy"]
+TableOp = Literal["insert", "remove"]
+Op = Literal[
+    "assign", "add", "sub", "mul", "div", "min", "max", "append", "create", "destroy", TableOp
+]
 
-_OPTIONAL_FIELDS = ("value", "from_", "indices", "slice", "dtype", "shape", "at", "elements")
+TABLE_OPS = get_args(TableOp)
+
 _UPDATE_FIELDS = {"value", "from_", "indices", "slice", "elements"}
+_OPTIONAL_FIELDS = (*_UPDATE_FIELDS, "dtype", "shape", "at", "keys")
 _FIELDS: dict[str, set[str]] = dict.fromkeys(get_args(Op), _UPDATE_FIELDS) | {
     "append": {"value", "from_", "at"},
     "create": {"value", "from_", "dtype", "shape"},
     "destroy": set(),
+    "insert": {"keys", "value"},
+    "remove": {"keys"},
 }
 
 
@@ -28,7 +35,7 @@ class Operation:
     `from_` names a variable to use in place of `value`. `dtype` and `shape` belong to `create`,
     and `validate_shape=False` lets a whole assignment change the shape. `at` is the length that an
     `append` expects the variable to have. `elements` picks single values in place of rows, by
-    their positions in the flattened variable.
+    their positions in the flattened variable. `insert` and `remove` name a table, and take `keys`.
     """
 
     op: Op
@@ -43,6 +50,7 @@ class Operation:
     validate_shape: bool = True
     at: int | None = None
     elements: Any = None
+    keys: Any = None
 
 
 def check_fields(operation: Operation) -> None:
@@ -52,8 +60,10 @@ def check_fields(operation: Operation) -> None:
     given = {field for field in _OPTIONAL_FIELDS if getattr(operation, field) is not None}
     if extra := given - _FIELDS[op]:
         raise InvalidArgumentError(f"{op} takes no {min(extra).rstrip('_')}; leave it out")
+    if op in TABLE_OPS and (missing := _FIELDS[op] - given):
+        raise InvalidArgumentError(f"{op} needs {' and '.join(sorted(missing))}")
     operands = len(given & {"value", "from_"})
-    if operands > 1 or (not operands and op not in ("create", "destroy")):
+    if operands > 1 or (not operands and op not in ("create", "destroy", *TABLE_OPS)):
         raise InvalidArgumentError(f"{op} needs exactly one of value and from")
     parts = given & {"indices", "slice", "elements"}
     if "elements" in parts and len(parts) > 1:

@@ -15,7 +15,7 @@ _UNKNOWN = vars(Identity())
 
 
 def info_to_json(info: VariableInfo) -> Json:
-    """Everything but the name. The last three fields are left out unless they are set."""
+    """Everything but the name. The last four fields are left out unless they are set."""
     fields: Json = {
         "keys": info.keys,
         "dtype": info.dtype.name,
@@ -30,6 +30,8 @@ def info_to_json(info: VariableInfo) -> Json:
         fields["created"] = True
     if info.unread:
         fields["unread"] = True
+    if info.resized:
+        fields["resized"] = True
     if info.identity:
         fields["identity"] = identity_to_json(info.identity)
     return fields
@@ -48,6 +50,7 @@ def info_from_json(name: str, fields: Json) -> VariableInfo:
         read_only=fields["read_only"],
         created=fields.get("created", False),
         unread=fields.get("unread", False),
+        resized=fields.get("resized", False),
     )
     if quantization := fields["quantization"]:
         scale, zero_point = tuple(quantization["scale"]), tuple(quantization["zero_point"])

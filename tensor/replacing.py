@@ -8,6 +8,7 @@ from .notices import some_of, warn
 from .pairing import Pairing, by_spec, how_to_settle, in_parallel_branches
 from .source import Source
 from .spec import TensorSpec
+from .tables.pairing import TablePairing, describe
 from .variables import VariableInfo
 
 
@@ -33,10 +34,12 @@ def refuse(problems: list[Problem]) -> None:
         raise MismatchError.of([(problem.name, problem.message) for problem in problems])
 
 
-def misfits(source: Source, target: Source, pairing: Pairing) -> list[Problem]:
-    """What keeps the variables of `source` from replacing those of `target`. Reads no value.
+def misfits(
+    source: Source, target: Source, pairing: Pairing, tables: TablePairing
+) -> list[Problem]:
+    """What keeps the state of `source` from replacing that of `target`. Reads no value.
 
-    `pairing` is of `source` with `target`. A variable that a commit created need not be replaced.
+    The pairings are of `source` with `target`. A created variable need not be replaced.
     """
     missing = [info for info in pairing.only_second if not _was_created(info, target)]
     problems = [
@@ -54,10 +57,36 @@ def misfits(source: Source, target: Source, pairing: Pairing) -> list[Problem]:
     ambiguous = pairing.ambiguous | in_parallel_branches(source, target, pairing)
     for name, candidates in ambiguous.items():
         problems.append(Problem(name, "ambiguous", how_to_settle(name, candidates)))
+    held = {name for pair in tables.pairs for name in pair.second.table.variables}
     for found, wanted in pairing.pairs:
-        spec = TensorSpec(wanted.dtype, wanted.declared_shape)
-        for message in spec.mismatches(found.dtype, found.shape):
-            problems.append(Problem(found.name, "mismatch", message))
+        if wanted.name not in held:
+            problems += (Problem(found.name, "mismatch", m) for m in _unlike(found, wanted, target))
+    return problems + _table_misfits(tables)
+
+
+def _unlike(found: VariableInfo, wanted: VariableInfo, target: Source) -> list[str]:
+    """A variable may take another length where the graph only gathers its rows."""
+    messages = TensorSpec(wanted.dtype, wanted.declared_shape).mismatches(found.dtype, found.shape)
+    has_like_rows = found.shape and wanted.shape and found.shape[1:] == wanted.shape[1:]
+    if not (messages and has_like_rows and found.dtype is wanted.dtype and wanted.in_graph):
+        return messages
+    reason = target.graph.layout.why_fixed(wanted.name) if target.graph else "a graph declares it"
+    return [f"{message}, since {reason}" for message in messages] if reason else []
+
+
+def _table_misfits(tables: TablePairing) -> list[Problem]:
+    remedy = "upload the model whole, with --new-version"
+    problems = [
+        Problem(table.name, "graph", f"only the {side} has this table; {remedy}")
+        for side, alone in (("source", tables.only_first), ("model", tables.only_second))
+        for table in alone
+        if not table.variables  # Those are reported as variables.
+    ]
+    for pair in tables.pairs:
+        if not pair.has_same_types:
+            found, wanted = (describe(side.table) for side in pair)
+            message = f"expected a table of {wanted}, found {found}; {remedy}"
+            problems.append(Problem(pair.first.table.name, "mismatch", message))
     return problems
 
 

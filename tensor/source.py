@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ._errors import InvalidArgumentError, MismatchError
 from .buffers import Buffer, digest
@@ -18,6 +18,9 @@ from .identity import Structure
 from .selection import WHOLE, Selection, SliceLike
 from .spec import Signature
 from .variables import VariableInfo, Variables
+
+if TYPE_CHECKING:
+    from .tables.view import Tables
 
 _PIECE_BYTES = 4 << 20
 
@@ -53,7 +56,8 @@ class Source(Mapping[str, Array]):
     """A lazy, unchanging mapping from variable names to read-only arrays. Threads may share one.
 
     `format` names the kind of file that it came from, and `tags` the meta graph chosen in it.
-    `attachments` are the other files that an export needs, by relative path. `version` and
+    `attachments` are the other files that an export needs, by relative path, as they were
+    imported. `version` and
     `revision` are 0 for a file. A source that `keeps_values` has them in memory itself, so
     caching what it returns would only get in its writers' way.
     """
@@ -91,6 +95,17 @@ class Source(Mapping[str, Array]):
     def graph(self) -> GraphState | None:
         """The state that a SavedModel keeps in its graph. None if there is no graph."""
         return None
+
+    @property
+    def tables(self) -> "Tables":
+        """The graph's lookup tables, as a mapping from names to TableInfo."""
+        from .tables.view import Tables
+
+        return Tables(self)
+
+    def read_table(self, name: str) -> tuple[Array, Array]:
+        """A table's keys, and along axis 0 their values."""
+        return self.tables.read(name)
 
     @abstractmethod
     def _read(self, info: VariableInfo, selection: Selection) -> Array:

@@ -62,6 +62,7 @@ class VariableInfo:
     `in_graph` says that a graph restores it, so it can be neither destroyed nor declared anew.
     `read_only` marks a stored entry that is no variable, such as a lookup table's keys.
     `created` marks one that a commit added, `unread` a stored weight that no signature reads.
+    `resized` marks one that a commit gave another length than its graph declares.
     `identity` has what a file told for pairing, where no attachment keeps that.
     """
 
@@ -77,6 +78,7 @@ class VariableInfo:
     created: bool = False
     unread: bool = False
     identity: Identity | None = None
+    resized: bool = False
 
     @property
     def spec(self) -> TensorSpec:

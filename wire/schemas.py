@@ -68,6 +68,10 @@ class ListQuery(AtQuery):
     digests: bool = Field(False, description="Add each value's digest, which may mean reading it.")
 
 
+class AttachmentQuery(AtQuery):
+    imported: bool = Field(False, description="As imported, not as edited for the revision.")
+
+
 class PartQuery(Query):
     slice: Slice = None
     indices: str | None = Field(None, description="Rows, such as `3,17`.")
@@ -129,6 +133,8 @@ class Step(Part):
     shape: list[int | None] | None = None
     validate_shape: bool = True
     elements: Value = None
+    at: Number | None = Field(None, description="The length that an `append` expects.")
+    keys: Value = None
 
     def operation(self) -> Operation:
         return Operation(**vars(self))
@@ -185,6 +191,7 @@ class Variable(Answer):
     quantization: dict[str, Any] | None
     created: bool = Field(False, description="A commit added it. Sent only if true.")
     unread: bool = Field(False, description="No signature reads it. Sent only if true.")
+    resized: bool = Field(False, description="Its graph declares another length. Sent if true.")
     identity: dict[str, Any] | None = Field(None, description="Facts for pairing, if any.")
     changed_at: int
     digest: str | None = None
@@ -197,6 +204,7 @@ class VariableList(At):
     signatures: dict[str, Any]
     attachments: dict[str, int]
     variables: list[Variable]
+    hidden: list[Variable] = Field([], description="The changes of tables, with `Varhouse-Api: 2`.")
     next: str | None
 
 

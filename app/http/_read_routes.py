@@ -111,12 +111,14 @@ def _wanted(item: schemas.Part | str) -> reads.Wanted:
 async def list_variables(request: Request) -> Response:
     """List variables by name, with the version's signatures and other files."""
     call, query = request.call, request.query(schemas.ListQuery)
+    as_stored = request.headers.get("varhouse-api", "1") != "1"
     listing = await reads.list_variables(
         call,
         prefix=query.prefix,
         after=query.after or "",
         limit=query.limit,
         with_digests=query.digests,
+        as_stored=as_stored,
     )
     source = listing.source
 
@@ -128,15 +130,17 @@ async def list_variables(request: Request) -> Response:
         return fields
 
     def encode() -> Response:
-        fields = {
+        fields: dict[str, Any] = {
             "store": listing.store,
             "format": source.format,
             "tags": source.tags,
             "signatures": signatures_to_json(source.signatures),
-            "attachments": {path: file.size for path, file in source.attachments.items()},
+            "attachments": {path: file.size for path, file in listing.attachments.items()},
             "variables": [described(name) for name in listing.names],
             "next": listing.next,
         }
+        if as_stored:
+            fields["hidden"] = [described(name) for name in listing.hidden]
         return json_response(request.answered_at() | fields)
 
     return await call.sized(3 * _JSON_BYTES_PER_PART * len(listing.names), encode)
@@ -146,13 +150,13 @@ async def list_variables(request: Request) -> Response:
     "GET",
     "M/attachments/{path:path}",
     reads.attachment,
-    query=schemas.AtQuery,
+    query=schemas.AttachmentQuery,
     openapi={"responses": {"200": binary(RAW)}},
 )
 async def read_attachment(request: Request) -> Response:
     """Download one of the version's other files, such as its graph or an asset."""
-    request.query(schemas.AtQuery)
-    size, chunks = await reads.attachment(request.call, request.path["path"])
+    imported = request.query(schemas.AttachmentQuery).imported
+    size, chunks = await reads.attachment(request.call, request.path["path"], imported=imported)
     return stream_response(chunks, {"content-type": RAW, "content-length": str(size)})
 
 

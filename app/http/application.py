@@ -26,6 +26,7 @@ from . import (
     _read_routes,
     _serving_routes,
     _summary_routes,
+    _table_routes,
     _write_routes,
 )
 from ._guard import BrowserGuard
@@ -36,6 +37,7 @@ from ._routing import Runner
 # Paths are tried in order, so the busiest come first.
 _MODULES = (
     _read_routes,
+    _table_routes,
     _serving_routes,
     _inference_routes,
     _write_routes,

@@ -1,13 +1,15 @@
 """Actions that read variables and files, each from one revision."""
 
 import math
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from ... import loader
+from ...loader.tensorflow.graph_edits import current_attachments, needs_edits
 from ...storage.backend import StoredRevision
-from ...tensor import NotFoundError, VariableInfo
+from ...tensor import Attachment, NotFoundError, UnimplementedError, VariableInfo
 from ...tensor.buffers import Buffer
 from ...tensor.dtypes import Array
 from ...tensor.selection import Selection
@@ -141,31 +143,43 @@ class Listing:
     source: StoredRevision
     store: str
     names: list[str]
+    hidden: list[str]
+    attachments: Mapping[str, Attachment]
     digests: dict[str, str] | None
     next: str | None
 
 
 @needs("read")
 async def list_variables(
-    call: Call, *, prefix: str, after: str, limit: int | None, with_digests: bool
+    call: Call, *, prefix: str, after: str, limit: int | None, with_digests: bool, as_stored: bool
 ) -> Listing:
+    """`as_stored` lists the imported files and the hidden variables, in place of edited files."""
     head = await head_of(call)
     source = await source_at(call, head)
 
     def listing() -> Listing:
         names = sorted(name for name in source if name.startswith(prefix) and name > after)
         page = names[:limit]
-        digests = {name: source.digest(name) for name in page} if with_digests else None
+        hidden = sorted(source.variables.hidden) if as_stored else []
+        digests = {name: source.digest(name) for name in page + hidden} if with_digests else None
         last = page[-1] if len(page) < len(names) else None
-        return Listing(source, call.service.backend.history_of(head), page, digests, last)
+        files = source.attachments
+        if is_edited:
+            with suppress(UnimplementedError):  # Asking for such a file says why.
+                files = current_attachments(source)
+        store = call.service.backend.history_of(head)
+        return Listing(source, store, page, hidden, files, digests, last)
 
-    return await (call.job(listing) if with_digests else call.compute(listing))
+    is_edited = not as_stored and needs_edits(source)
+    return await (call.job(listing) if with_digests or is_edited else call.compute(listing))
 
 
 @needs("read")
-async def attachment(call: Call, path: str) -> tuple[int, AsyncIterator[Buffer]]:
-    """The size and the bytes of one of the version's other files."""
-    file = (await source_of(call)).attachments.get(path)
+async def attachment(call: Call, path: str, *, imported: bool) -> tuple[int, AsyncIterator[Buffer]]:
+    """The size and the bytes of one of the version's other files, as edited for the revision."""
+    source = await source_of(call)
+    files = source.attachments if imported else await call.job(current_attachments, source)
+    file = files.get(path)
     if file is None:
         raise NotFoundError(f"no attachment {path!r}; the variable list names them")
     return file.size, await _streamed(call, iter(file.chunks()))

@@ -7,8 +7,6 @@ and values, as are those of a signature that only one graph has.
 
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from ...tensor.graph import GraphDifference
 from ._used import Used
 from .dataflow import ASSET, INPUT, Edge, Op, Run, natural_order
@@ -20,13 +18,16 @@ _IGNORED_ATTRS = {
     *("parallel_iterations", "swap_memory", "use_locking", "use_cudnn_on_gpu", "validate_shape"),
     *("output_shapes", "element_shape", "shape"),
 }
-_TABLE_IMPORTS = ("LookupTableImport", "InitializeTable")
 
 
 class Comparison:
-    """The result of one walk: `differences`, and the `pairs` of operations in the same place."""
+    """The result of one walk: `differences`, and the `pairs` of operations in the same place.
 
-    def __init__(self, first: Used, second: Used) -> None:
+    The contents of the `ignored` tables and constants do not count.
+    """
+
+    def __init__(self, first: Used, second: Used, ignored: set[Op]) -> None:
+        self._ignored = ignored
         self._first = first
         self._second = second
         self._found: dict[GraphDifference, None] = {}
@@ -55,7 +56,7 @@ class Comparison:
             (a, a_port), (b, b_port) = pending.pop()
             if a.kind != b.kind:
                 self._other_operation(self._first.name(a), f"{a.kind} became {b.kind}")
-            elif a_port != b_port:
+            elif a_port != b_port and not a.is_resource:  # Functions spell a port by its name.
                 self._other_operation(self._first.name(a), f"output {a_port} became {b_port}")
             elif a.kind == INPUT:
                 if aliases.get(a.name, a.name) != b.name:
@@ -66,15 +67,14 @@ class Comparison:
 
     def _compare(self, a: Op, b: Op) -> Iterable[tuple[Edge, Edge]]:
         """Compare two operations of one kind, and return the inputs to go on with."""
+        if a in self._ignored and b in self._ignored:
+            return ()
         if a.kind in ("Const", ASSET):
             if self._differ(a, b):
                 self._changed[a, b] = self._change(a, b)
             return ()
         if len(a.inputs) != len(b.inputs) or len(a.filled_by) != len(b.filled_by):
             self._other_operation(self._first.name(a), f"{a.kind} has other inputs")
-            return ()
-        if a.kind.startswith(_TABLE_IMPORTS) and self._fill_alike(a, b):
-            self.pairs.update((x.op, y.op) for x, y in zip(a.inputs, b.inputs, strict=True))
             return ()
         changed = ", ".join(self._changed_attrs(a, b))
         if changed:
@@ -102,18 +102,13 @@ class Comparison:
             if mine != theirs and not is_function and not key.startswith("_"):
                 yield key
 
-    def _fill_alike(self, a: Op, b: Op) -> bool:
-        """Whether two tables get the same entries, which may be listed in any order."""
-        mine, theirs = _entries(self._first, a), _entries(self._second, b)
-        return mine is not None and mine == theirs
-
     def _is_trusted(self, a: Op, b: Op) -> bool:
         """Whether a pair is one thing in two graphs, and not two that the walk met by chance."""
         return not self.has_other_operations or self._first.name(a) == self._second.name(b)
 
     def _compare_the_rest(self, paired: list[tuple[Op, Op]]) -> None:
-        mine = _unmatched(self._first, {a for a, _ in paired}, self._second)
-        theirs = _unmatched(self._second, {b for _, b in paired}, self._first)
+        mine = _unmatched(self._first, {a for a, _ in paired}, self._second, self._ignored)
+        theirs = _unmatched(self._second, {b for _, b in paired}, self._first, self._ignored)
         for name, op in mine.items():
             if name in theirs and theirs[name].kind == op.kind:
                 text = self._change(op, theirs.pop(name))
@@ -149,22 +144,8 @@ def _paired_inputs(mine: Run, theirs: Run) -> dict[str, str]:
     return dict(zip(*ordered, strict=True))
 
 
-def _entries(used: Used, fill: Op) -> dict[object, object] | None:
-    """What a table is filled with, if its keys and its values are flat constants."""
-    if len(fill.inputs) != 3:
-        return None
-    _, keys, values = (used.constant(edge.op) for edge in fill.inputs)
-    if not keys or not values or keys.shape != values.shape or len(keys.shape) != 1:
-        return None
-    if keys.leading.size < keys.size or "opaque" in (keys.dtype.kind, values.dtype.kind):
-        return None
-    repeats = values.leading[-1:].repeat(values.size - values.leading.size)
-    listed = np.concatenate([values.leading, repeats]).tolist()
-    return dict(zip(keys.leading.tolist(), listed, strict=True))
-
-
-def _unmatched(used: Used, paired: set[Op], other: Used) -> dict[str, Op]:
+def _unmatched(used: Used, paired: set[Op], other: Used, ignored: set[Op]) -> dict[str, Op]:
     """The values that were not paired and that `other` has nowhere, by name."""
-    rest = [op for op in used.values if op not in paired and not used.is_shape(op)]
+    rest = [op for op in used.values_besides(ignored) if op not in paired and not used.is_shape(op)]
     elsewhere = set(map(other.digest, other.values)) if rest else set[object]()
     return {used.name(op): op for op in rest if used.digest(op) not in elsewhere}

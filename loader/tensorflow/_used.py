@@ -31,11 +31,12 @@ class Used:
         self._asset_digests: dict[str, str | None] = {}
         self.omits_defaults: bool = meta.meta_info_def.stripped_default_attrs
         self.flow = Dataflow(meta)
+        self.meta = meta
+        nodes = startup.variable_nodes(meta, source)
         self.variables = {
-            self.flow.node(target.node): name
-            for name, targets in startup.variable_nodes(meta, source).items()
-            for target in targets
+            self.flow.node(target.node): name for name in nodes for target in nodes[name]
         }
+        self.partitioned = {name for name in nodes if any(target.slice for target in nodes[name])}
         runs = self.flow.signatures.values()
         self.read = reach(op for run in runs for op in (*run.results, *run.writes))
         self._users = reach(self.flow.initializers) | self.read
@@ -43,6 +44,19 @@ class Used:
     @cached_property
     def values(self) -> list[Op]:
         return [op for op in self._users if op.kind in ("Const", ASSET, *_VALUE_ATTRS)]
+
+    def values_besides(self, ignored: set[Op]) -> list[Op]:
+        """The values that are needed for more than to fill those tables."""
+        runs = self.flow.signatures.values()
+        roots = [op for run in runs for op in (*run.results, *run.writes)]
+        # TF2 keeps an asset's path in a variable, whose readers show whether it is needed.
+        roots += (
+            write
+            for write in self.flow.initializers
+            if write.target() not in ignored and write.inputs[-1].op.kind != ASSET
+        )
+        needed = reach(roots, lambda op: [] if op in ignored else op.needs())
+        return [op for op in self.values if op in needed and op not in ignored]
 
     def constant(self, op: Op) -> Constant | None:
         if op not in self._constants:

@@ -283,11 +283,14 @@ class Dataflow:
         inputs = [(frame, tensor) for tensor in _data_inputs(node)]
         for call in self._calls(frame, node):
             inputs += ((call, tensor) for tensor in call.body.returned)
-        if inputs:
-            self._unlinked.append((op, inputs))
+        is_source = not inputs or "HashTable" in node.op  # A dense table takes two constants.
+        key = _sharing_key(frame, node) if is_source else None
+        if key in self._sources:
+            op = self._sources[key]
         else:
-            key = _sharing_key(frame, node)
-            op = op if key is None else self._sources.setdefault(key, op)
+            self._unlinked.append((op, inputs))
+            if key is not None:
+                self._sources[key] = op
         frame.ops[node.name] = op
         return op
 

@@ -1,17 +1,39 @@
 """What a SavedModel's graph holds besides its variables, found without TensorFlow."""
 
+import re
+import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
-from ...tensor import DataLossError, Source
+from ...tensor import Attachment, DataLossError, Source
 from ...tensor.graph import GraphDifference, GraphState
+from ...tensor.tables.layout import Layout
 from ..files import contents
 from ._comparison import Comparison
 from ._copies import constant_copies
+from ._tables import find_layout
 from ._used import Used
+from .dataflow import Op
+from .id_flow import IdFlow
 from .saved_model import graph_file
 from .schema import parse
+
+_HASH_TABLE = re.compile(b"HashTable")
+
+
+@dataclass
+class _Known:
+    """What all revisions of a version share. It must not refer to a Source."""
+
+    may_have_tables: bool | None = None
+    layout: Layout | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+_known: WeakKeyDictionary[Attachment, _Known] = WeakKeyDictionary()  # By the graph's file.
 
 
 def graph_state(source: Source) -> GraphState | None:
@@ -24,6 +46,19 @@ class _SavedModelState(GraphState):
     def __init__(self, source: Source, file: str) -> None:
         self._source = source
         self._file = file
+
+    @property
+    def may_have_tables(self) -> bool:
+        if self._known.may_have_tables is None:
+            self._known.may_have_tables = bool(_HASH_TABLE.search(contents(self._attachment)))
+        return self._known.may_have_tables
+
+    @property
+    def layout(self) -> Layout:
+        with self._known.lock:
+            if self._known.layout is None:
+                self._known.layout = find_layout(self._source, self._used, self._attachment.size)
+            return self._known.layout
 
     @cached_property
     def unread(self) -> frozenset[str]:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -49,29 +84,66 @@ class _SavedModelState(GraphState):
         return {name: frozenset(readers) for name, readers in found.items()}
 
     def differences(self, other: GraphState) -> list[GraphDifference]:
-        assert isinstance(other, _SavedModelState)
-        return Comparison(self._used, other._used).differences
+        return self._compare(other).differences
 
     def counterparts(self, other: GraphState) -> dict[str, str]:
         assert isinstance(other, _SavedModelState)
-        comparison = Comparison(self._used, other._used)
+        comparison = self._compare(other)
         if comparison.has_other_operations:
             return {}
-        mine, theirs = self._used.variables, other._used.variables
-        forward: dict[str, set[str]] = defaultdict(set)
-        backward: dict[str, set[str]] = defaultdict(set)
-        for a, b in comparison.pairs:
-            if a in mine and b in theirs:
-                forward[mine[a]].add(theirs[b])
-                backward[theirs[b]].add(mine[a])
-        only = {name: min(found) for name, found in sorted(forward.items()) if len(found) == 1}
-        return {name: found for name, found in only.items() if len(backward[found]) == 1}
+        return _one_to_one(comparison.pairs, self._used.variables, other._used.variables)
+
+    def table_counterparts(self, other: GraphState) -> dict[str, str]:
+        assert isinstance(other, _SavedModelState)
+        comparison = self._compare(other)
+        if comparison.has_other_operations:
+            return {}
+        return _one_to_one(comparison.pairs, self._tables, other._tables)
+
+    def _compare(self, other: GraphState) -> Comparison:
+        assert isinstance(other, _SavedModelState)
+        return Comparison(self._used, other._used, self._changeable | other._changeable)
+
+    @cached_property
+    def _tables(self) -> dict[Op, str]:
+        tables = self._source.tables.declared.values()
+        return {self._used.flow.node(t.nodes[0]): t.name for t in tables if t.nodes}
+
+    @cached_property
+    def _changeable(self) -> set[Op]:
+        """The tables whose entries can be read, and the constants that only repeat a length."""
+        declared = self._source.tables.declared
+        found = {op for op, name in self._tables.items() if not declared[name].unreadable}
+        ids = IdFlow(self._used.flow, self._used.variables)
+        return found.union(*map(ids.length_constants, set(self._used.variables.values())))
+
+    @cached_property
+    def _attachment(self) -> Attachment:
+        return self._source.attachments[self._file]
+
+    @cached_property
+    def _known(self) -> _Known:
+        return _known.setdefault(self._attachment, _Known())
 
     @cached_property
     def _used(self) -> Used:
-        data = contents(self._source.attachments[self._file])
+        data = contents(self._attachment)
         model = parse("SavedModel", data, self._file, text=self._file.endswith("txt"))
         for meta in model.meta_graphs:
             if set(meta.meta_info_def.tags) == set(self._source.tags):
                 return Used(self._source, meta)
         raise DataLossError(f"{self._file} has no meta graph tagged {sorted(self._source.tags)}")
+
+
+def _one_to_one(
+    pairs: Iterable[tuple[Op, Op]], mine: Mapping[Op, str], theirs: Mapping[Op, str]
+) -> dict[str, str]:
+    """The names of the operations that are paired with each other alone."""
+    forward: dict[str, set[str]] = defaultdict(set)
+    backward: dict[str, set[str]] = defaultdict(set)
+    for a, b in pairs:
+        if a in mine and b in theirs:
+            forward[mine[a]].add(theirs[b])
+            backward[theirs[b]].add(mine[a])
+    only = {name: min(found) for name, found in sorted(forward.items()) if len(found) == 1}
+    return {name: found for name, found in only.items() if len(backward[found]) == 1}

@@ -20,6 +20,7 @@ from ._slices import Box, box_shape, slice_key
 from .bundle import OBJECT_GRAPH_KEY, Bundle
 from .bundle_v1 import build_bundle_v1
 from .checkpoint import LAYOUT, OBJECT_GRAPH, RESERVED, checkpoint_contents
+from .graph_edits import current_attachments
 from .schema import parse
 
 Layout = Iterator[tuple[str, Attachment]]
@@ -53,7 +54,7 @@ def key_problems(source: Source, edited: Edited) -> Problems:
 
 
 def saved_model_layout(source: Source, edited: Edited) -> Layout:
-    attachments = source.attachments
+    attachments = current_attachments(source)
     for path in attachments:
         if not is_inside(path):
             raise InvalidArgumentError(f"the attachment {path!r} would land outside the model")

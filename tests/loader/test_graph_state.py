@@ -13,7 +13,7 @@ from support.graphs import FLOATS, TEXTS
 from varhouse import loader
 from varhouse.loader.tensorflow.graph_state import graph_state
 from varhouse.loader.tensorflow.schema import parse
-from varhouse.tensor import MismatchError
+from varhouse.tensor import MismatchError, diff
 
 
 @pytest.fixture
@@ -31,6 +31,10 @@ def state(tmp_path):
 
 def found(first, second):
     return [(d.kind, d.name, d.text) for d in first.differences(second)]
+
+
+def changed_tables(first, second):
+    return [table.name for table in diff(first._source, second._source).tables]
 
 
 def export(path, inputs, outputs):
@@ -88,15 +92,11 @@ def test_the_order_of_nodes_and_functions_is_no_difference(tmp_path):
 
 def test_vocabularies_are_compared_where_they_are_used(state):
     old = state(towers)
-    changed = "string[3] has other contents"
 
-    assert found(old, state(towers, users="cab")) == [("constant", "net/user_ids/keys", changed)]
-    assert found(old, state(towers, users="xyz", items="abc")) == [
-        ("constant", "net/item_ids/keys", changed),
-        ("constant", "net/user_ids/keys", changed),
-    ]
-    grown = found(old, state(towers, items="wxyz"))
-    assert ("constant", "net/item_ids/keys", "string[3] became string[4]") in grown
+    assert changed_tables(old, state(towers, users="cab")) == ["user_ids"]
+    assert changed_tables(old, state(towers, users="xyz", items="abc")) == ["item_ids", "user_ids"]
+    grown = state(towers, items="wxyz")
+    assert (found(old, grown), changed_tables(old, grown)) == ([], ["item_ids"])
 
 
 def test_other_operations_neither_hide_nor_invent_other_constants(state):
@@ -104,10 +104,9 @@ def test_other_operations_neither_hide_nor_invent_other_constants(state):
 
     assert {kind for kind, _, _ in found(old, swapped)} == {"operation"}
     assert old.counterparts(swapped) == {}
-    both = found(old, state(towers, users="cab", activation="tanh"))
-    assert [(kind, name) for kind, name, _ in both if kind != "operation"] == [
-        ("constant", "net/user_ids/keys")
-    ]
+    both = state(towers, users="cab", activation="tanh")
+    assert {kind for kind, _, _ in found(old, both)} == {"operation"}
+    assert changed_tables(old, both) == ["user_ids"]
 
 
 def test_a_table_may_list_its_entries_in_any_order(state):
@@ -118,20 +117,17 @@ def test_a_table_may_list_its_entries_in_any_order(state):
 
     old = state(table, {"a": 1, "b": 2})
 
-    assert found(old, state(table, {"b": 2, "a": 1})) == []
-    assert [name for _, name, _ in found(old, state(table, {"a": 2, "b": 1}))] == [
-        "hash_table/values"
-    ]
+    assert changed_tables(old, state(table, {"b": 2, "a": 1})) == []
+    assert changed_tables(old, state(table, {"a": 2, "b": 1})) == ["table"]
 
 
 @pytest.mark.parametrize("write", [graphs.words_in_asset, graphs.hub_module])
 def test_an_asset_counts_by_its_contents_and_not_by_its_name(state, write):
     old = state(write, "ant\nbee\n", "words.txt")
 
-    assert found(old, state(write, "ant\nbee\n", "other.txt")) == []
-    assert found(old, state(write, "bee\nant\n", "words.txt")) == [
-        ("asset", "assets/words.txt", "a file of 8 bytes has other contents")
-    ]
+    renamed = state(write, "ant\nbee\n", "other.txt")
+    assert (found(old, renamed), changed_tables(old, renamed)) == ([], [])
+    assert len(changed_tables(old, state(write, "bee\nant\n", "words.txt"))) == 1
 
 
 BODIES = {

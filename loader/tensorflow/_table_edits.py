@@ -1,0 +1,221 @@
+"""Make a meta graph fill its static tables with their current entries."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tensor import DType, Source, UnimplementedError
+from ...tensor.dtypes import Array
+from ...tensor.tables.layout import Entries, Table
+from ._table_fills import LINE_NUMBER, WHOLE_LINE, TextFile
+from ._table_names import object_numbers
+from .dataflow import ASSET, Dataflow, Op
+from .id_flow import IdFlow
+from .schema import Message, shape_proto
+from .tensor_proto import fill_proto
+
+_FILLS = ("LookupTableImport", "InitializeTable")
+
+
+class _Fill(NamedTuple):
+    """A node that fills a table, among the `nodes` of a function or, with no name, of the graph."""
+
+    function: str
+    nodes: Message
+    node: Message
+
+
+class TableEdits:
+    """One edit of `meta`, of which `flow` and `ids` show the state before it."""
+
+    def __init__(self, source: Source, meta: Message, flow: Dataflow, ids: IdFlow) -> None:
+        self._source = source
+        self._meta = meta
+        self._ids = ids
+        self._functions = {f.signature.name: f for f in meta.graph_def.library.function}
+        self._numbers = object_numbers(meta, flow)
+        static = (t for t in source.tables.declared.values() if t.initial and t.nodes)
+        self._ops = {table: flow.node(table.nodes[0]) for table in static}
+        self._fills = {table: self._fills_of(table) for table in self._ops}
+
+    def apply(self) -> dict[str, bytes]:
+        """Edit the graph, and return the new contents of vocabulary files."""
+        changed = [table for table in self._ops if table.name in self._source.tables.changed]
+        texts = self._texts(changed)
+        for table in changed:
+            self._check(table)
+            file = TextFile.of(self._ops[table].filled_by[0])
+            if file and file.path in texts:
+                for fill in self._fills[table]:
+                    if file.lines >= 0:
+                        fill.node.attr["vocab_size"].i = self._source.tables[table.name].size
+            else:
+                self._empty_old_constants(table)
+                entries = self._source.tables.read(table.name)
+                for fill in self._fills[table]:
+                    _fill_from_constants(fill, table, entries)
+                if not len(entries.keys):
+                    self._allow_empty(table)
+        return texts
+
+    def _texts(self, changed: list[Table]) -> dict[str, bytes]:
+        """The files to rewrite: all that read one are tables, and want the same lines."""
+        wanted: dict[str, set[bytes | None]] = defaultdict(set)
+        files = {table: TextFile.of(op.filled_by[0]) for table, op in self._ops.items()}
+        paths = {file.path for table in changed if (file := files[table])}
+        fills = {fill for op in self._ops.values() for fill in op.filled_by}
+        for table, file in files.items():
+            if file and file.path in paths:
+                is_shared = self._has_other_readers(self._ops[table].filled_by[0], fills)
+                text = _text(self._source.tables.read(table.name), file)
+                wanted[file.path].add(None if is_shared else text)
+        return {path: text for path, (text, *rest) in wanted.items() if text and not rest}
+
+    def _has_other_readers(self, fill: Op, fills: set[Op]) -> bool:
+        path = fill.inputs[1].op
+        holder = path if path.kind == ASSET else path.inputs[0].op
+        readers = [user for user in self._ids.users(holder) if user not in holder.filled_by]
+        if holder is not path:
+            readers = [user for read in readers for user in self._ids.users(read)]
+        return not fills.issuperset(readers)
+
+    def _check(self, table: Table) -> None:
+        places = {(fill.function, fill.node.name) for fill in self._fills[table]}
+        is_shared = any(
+            (fill.function, fill.node.name) in places
+            for other, fills in self._fills.items()
+            for fill in fills
+            if other is not table
+        )
+        is_lost = self._meta.object_graph_def.nodes and self._ops[table] not in self._numbers
+        if is_shared or is_lost or not places:
+            raise UnimplementedError(
+                f"table {table.name!r} has changed, but the graph has no initializer that is its "
+                "alone, so it cannot be exported; revert it, or export to .safetensors or .h5"
+            )
+
+    def _fills_of(self, table: Table) -> list[_Fill]:
+        """The graph-mode loader calls functions from the graph, and TF2's from the object graph."""
+        found = [
+            fill
+            for name in table.nodes
+            for fill in self._follow("", self._meta.graph_def.node, name, set())
+        ]
+        number = self._numbers.get(self._ops[table])
+        for name, saved in self._meta.object_graph_def.concrete_functions.items():
+            if number in saved.bound_inputs and name in self._functions:
+                function = self._functions[name]
+                arguments = function.signature.input_arg
+                at = list(saved.bound_inputs).index(number) - len(saved.bound_inputs)
+                if -at <= len(arguments):
+                    found += self._follow(name, function.node_def, arguments[at].name, set())
+        return list({(fill.function, fill.node.name): fill for fill in found}.values())
+
+    def _follow(
+        self, function: str, nodes: Message, handle: str, seen: set[tuple[str, str]]
+    ) -> Iterator[_Fill]:
+        if (function, handle) in seen:
+            return
+        seen.add((function, handle))
+        for node in nodes:
+            for position, tensor in enumerate(node.input):
+                if tensor.partition(":")[0] != handle:
+                    continue
+                called = node.attr["f"].func.name if "f" in node.attr else node.op
+                if node.op.startswith(_FILLS):
+                    yield _Fill(function, nodes, node)
+                elif node.op == "Identity":
+                    yield from self._follow(function, nodes, node.name, seen)
+                elif callee := self._functions.get(called):
+                    for argument in callee.signature.input_arg[position : position + 1]:
+                        yield from self._follow(called, callee.node_def, argument.name, seen)
+
+    def _allow_empty(self, table: Table) -> None:
+        """TensorFlow refuses to fill a static table with nothing, but not a mutable one."""
+        attrs = self._ops[table].attrs
+        shared_name = attrs["shared_name"].s if "shared_name" in attrs else b""
+        made = [node for node in self._meta.graph_def.node if node.name in table.nodes]
+        made += (
+            node
+            for function in self._functions.values()
+            for node in function.node_def
+            if shared_name and "shared_name" in node.attr
+            if node.attr["shared_name"].s == shared_name
+        )
+        for node in made:
+            if node.op.startswith("HashTable"):
+                node.op = f"Mutable{node.op}"
+
+    def _empty_old_constants(self, table: Table) -> None:
+        """Drop the values that only this table used. Their shapes are declared elsewhere too."""
+        (fill, *_), objects = self._ops[table].filled_by, self._meta.object_graph_def
+        number = self._numbers.get(self._ops[table])
+        initializers = {
+            name
+            for child in (objects.nodes[number].children if number is not None else ())
+            if child.local_name == "_initialize"
+            for name in objects.nodes[child.node_id].function.concrete_functions
+        }
+        captured = {
+            objects.nodes[bound].constant.operation
+            for name, saved in objects.concrete_functions.items()
+            if name not in initializers
+            for bound in saved.bound_inputs
+            if 0 <= bound < len(objects.nodes)
+        }
+        for constant in (edge.op for edge in fill.inputs[1:] if edge.op.kind == "Const"):
+            if constant.name not in captured and self._ids.users(constant) == [fill]:
+                tensor = constant.attrs["value"].tensor
+                for field, _ in tensor.ListFields():
+                    if field.name not in ("dtype", "tensor_shape"):
+                        tensor.ClearField(field.name)
+
+
+def _text(entries: Entries, file: TextFile) -> bytes | None:
+    """The file that would give these entries, if it has a word on each line and can hold them."""
+    columns: Mapping[int, Array] = {file.key_index: entries.keys, file.value_index: entries.values}
+    if columns.keys() != {WHOLE_LINE, LINE_NUMBER}:
+        return None
+    order = columns[LINE_NUMBER].argsort()
+    if not np.array_equal(columns[LINE_NUMBER][order], np.arange(len(order)) + file.offset):
+        return None
+    words = columns[WHOLE_LINE][order]
+    lines: list[bytes] = (words if words.dtype.hasobject else words.astype("S")).tolist()
+    text = b"\n".join(lines) + b"\n"
+    return None if b"" in lines or b"\r\n" in text or text.count(b"\n") != len(lines) else text
+
+
+def _fill_from_constants(fill: _Fill, table: Table, entries: Entries) -> None:
+    node = fill.node
+    inputs = [node.input[0]]
+    for part, dtype, value in zip(
+        ("keys", "values"), (table.key_dtype, table.value_dtype), entries, strict=True
+    ):
+        name = _free_name(f"{node.name}/current_{part}", fill.nodes)
+        _add_constant(fill.nodes, name, dtype, value)
+        inputs.append(f"{name}:output:0" if fill.function else name)
+    node.input[:] = inputs + [tensor for tensor in node.input if tensor.startswith("^")]
+    node.op = "LookupTableImportV2" if node.op.endswith("V2") else "LookupTableImport"
+    for name in [name for name in node.attr if not name.startswith("_")]:
+        del node.attr[name]
+    node.attr["Tin"].type, node.attr["Tout"].type = table.key_dtype.number, table.value_dtype.number
+
+
+def _free_name(name: str, nodes: Message) -> str:
+    taken = {node.name for node in nodes}
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _add_constant(nodes: Message, name: str, dtype: DType, value: Array) -> None:
+    node = nodes.add(name=name, op="Const")
+    tensor = node.attr["value"].tensor
+    node.attr["dtype"].type = tensor.dtype = dtype.number
+    tensor.tensor_shape.CopyFrom(shape_proto(value.shape))
+    if dtype.kind == "string":
+        fill_proto(tensor, dtype, value.reshape(-1))
+    else:
+        tensor.tensor_content = value.tobytes()

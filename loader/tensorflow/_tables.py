@@ -1,0 +1,177 @@
+"""Find a meta graph's lookup tables, and what it does with their ids."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+
+from ...tensor import DataLossError, Source
+from ...tensor.tables.layout import Layout, Markers, Table
+from . import _table_names as naming
+from ._constants import Constant
+from ._table_fills import TextFile, UnreadableError, initial_entries
+from ._table_links import link
+from ._used import Used
+from .dataflow import Op, natural_order
+from .id_flow import IdFlow
+from .schema import partial_shape
+from .tensor_proto import known_dtype, proto_chunks
+
+_KEY_DTYPES = ("string", "int64", "int32")
+_DEFAULT_LOAD = 0.8
+
+
+def find_layout(source: Source, used: Used, graph_bytes: int) -> Layout:
+    ids = IdFlow(used.flow, used.variables)
+    in_graph = [info.name for info in source.variables.values() if info.in_graph]
+    held = set(used.variables.values())
+    fixed: dict[str, str] = {}
+    for name in in_graph:
+        if not used.flow.signatures:
+            fixed[name] = "the graph has no signatures, which would show how it is used"
+        elif name in used.partitioned:
+            fixed[name] = "the graph splits it into partitions of fixed lengths"
+        elif name not in held:
+            fixed[name] = "the graph does not show how it is used"
+        elif reason := ids.length_user(name):
+            fixed[name] = reason
+    gathered = frozenset(name for name in held if ids.gathers(name))
+    return Layout(_Finder(source, used, ids, graph_bytes).tables(), gathered, fixed)
+
+
+class _Finder:
+    """One search of a graph."""
+
+    def __init__(self, source: Source, used: Used, ids: IdFlow, graph_bytes: int) -> None:
+        self._source = source
+        self._meta = used.meta
+        self._used = used
+        self._ids = ids
+        self._graph_bytes = graph_bytes
+        self._origins: dict[Table, set[Hashable]] = {}
+        self._restores: dict[Op | None, list[Op]] = defaultdict(list)
+
+    def tables(self) -> Mapping[str, Table]:
+        flow = self._used.flow
+        nodes: dict[Op, list[str]] = defaultdict(list)
+        for node in self._meta.graph_def.node:
+            if "HashTable" in node.op or (node.op.endswith("PartitionedCall") and not node.input):
+                nodes[flow.node(node.name)].append(node.name)
+        for op in self._used.read:
+            if "HashTable" in op.kind:
+                nodes.setdefault(op, [])
+        ops = [op for op in nodes if "HashTable" in op.kind and "key_dtype" in op.attrs]
+        if not ops:
+            return {}
+        for write in flow.writes_of([self._meta.saver_def.restore_op_name]):
+            self._restores[write.target()].append(write)
+        ops = [op for op in ops if op.filled_by or op in self._restores or op in self._used.read]
+        tables = {op: self._table(op, tuple(nodes[op])) for op in ops}
+        self._name(tables)
+        link(self._origins)
+        return {t.name: t for t in sorted(tables.values(), key=lambda t: natural_order(t.name))}
+
+    def _table(self, op: Op, nodes: tuple[str, ...]) -> Table:
+        where = f"the graph's table {op.name!r}"
+        key_dtype, value_dtype = (
+            known_dtype(op.attrs[name].type if name in op.attrs else 0, where)
+            for name in ("key_dtype", "value_dtype")
+        )
+        shape = partial_shape(op.attrs["value_shape"].shape) if "value_shape" in op.attrs else ()
+        value_shape = tuple(size or 0 for size in shape or ())
+        kind = "dense" if "Dense" in op.kind else "mutable" if "Mutable" in op.kind else "constants"
+        table = Table(op.name, kind, key_dtype, value_dtype, value_shape, nodes)
+        try:
+            if key_dtype.name not in _KEY_DTYPES or value_dtype.kind == "opaque":
+                raise UnreadableError(f"it maps {key_dtype} to {value_dtype}")
+            self._fill(table, op)
+        except (UnreadableError, DataLossError) as error:
+            table.unreadable = str(error)
+            return table
+        if user := self._ids.other_table_use(op):
+            table.fixed = f"the graph's {user.kind} {user.name!r} reads it in a way of its own"
+        elif not nodes:
+            table.fixed = "a function of the graph makes it"
+        if value_dtype.kind == "int":
+            table.bounds = tuple(self._ids.bounds(op))
+            table.buckets = self._ids.buckets(op)
+            table.has_hidden_links = self._ids.has_hidden_links(op)
+        return table
+
+    def _fill(self, table: Table, op: Op) -> None:
+        fills = op.filled_by + self._restores.get(op, [])
+        if not fills:
+            raise UnreadableError("nothing in the model fills it")
+        # Layers that read one file share a table, and each has an initializer for it.
+        if len({TextFile.of(fill) or fill for fill in fills}) > 1:
+            raise UnreadableError(f"{len(fills)} operations fill it")
+        if not op.filled_by:
+            self._restore(table, op, fills[0])
+            return
+        file = TextFile.of(fills[0])
+        table.kind = "asset" if file else "constants"
+        table.initial = initial_entries(self._source, fills[0], table, self._graph_bytes)
+        constants = [edge.op for edge in fills[0].inputs[1:]]
+        self._origins[table] = {("file", file.path)} if file else set(constants)
+
+    def _restore(self, table: Table, op: Op, fill: Op) -> None:
+        keys = [_restored_key(edge.op, edge.port) for edge in fill.inputs[1:]]
+        infos = [self._source.variables.get(key) for key in keys if key in self._source]
+        if len(infos) != 2 or not all(info.read_only and info.shape for info in infos):
+            raise UnreadableError("the checkpoint does not have its keys and its values")
+        held_keys, held_values = infos
+        count = held_keys.shape[0]
+        shapes = (count,), (count, *table.value_shape)
+        if table.kind == "dense":
+            table.markers = _markers(op)
+            shapes = (count, 1), (count, table.value_shape[0] if table.value_shape else 1)
+        else:
+            table.kind = "mutable"
+        found = (held_keys.shape, held_values.shape), (held_keys.dtype, held_values.dtype)
+        is_odd = table.markers and (count < 4 or count & count - 1)
+        if found != (shapes, (table.key_dtype, table.value_dtype)) or is_odd:
+            raise UnreadableError(f"its keys are {held_keys.spec}, its values {held_values.spec}")
+        table.variables = held_keys.name, held_values.name
+
+    def _name(self, tables: Mapping[Op, Table]) -> None:
+        numbers = naming.object_numbers(self._meta, self._used.flow)
+        paths = naming.object_paths(self._meta)
+        readers = {
+            name: [user.name for user in self._ids.users(op)]
+            for op, name in self._used.variables.items()
+        }
+        doubles_scopes = naming.doubles_scopes(readers)
+        wishes: list[list[str]] = []
+        for op, table in tables.items():
+            path = paths.get(numbers.get(op, -1), "")
+            if not path and table.variables:
+                key = self._source.variables[table.variables[0]].keys[0]
+                path = key.partition("/.ATTRIBUTES/")[0] if "/.ATTRIBUTES/" in key else ""
+            user = min((user.name for user in self._ids.table_users(op)), default="")
+            file = TextFile.of(op.filled_by[0]) if table.initial else None
+            is_doubled = path.startswith("_misc_assets") and doubles_scopes
+            asset = file.path if file else ""
+            wishes.append(naming.candidates(op, path, user, asset, is_doubled=is_doubled))
+        names = naming.settle(wishes, self._source.variables)
+        for table, name in zip(tables.values(), names, strict=True):
+            table.name = name
+
+
+def _restored_key(restore: Op, port: str) -> str:
+    """The checkpoint's key behind one output of a RestoreV2, or nothing."""
+    names = Constant.of(restore.inputs[1].op) if len(restore.inputs) == 3 else None
+    position = port.rpartition(":")[2]
+    if restore.kind != "RestoreV2" or not names or names.dtype.kind != "string":
+        return ""
+    listed = next(proto_chunks(names.proto, names.dtype, names.shape, names.where))
+    is_listed = position.isdecimal() and int(position) < len(listed)
+    return listed[int(position)].decode(errors="replace") if is_listed else ""
+
+
+def _markers(op: Op) -> Markers:
+    constants = [Constant.of(edge.op) for edge in op.inputs]
+    keys = [
+        constant.leading.tolist()[0] for constant in constants if constant and constant.size == 1
+    ]
+    if len(keys) != 2 or len(constants) != 2:
+        raise UnreadableError("the keys that mark its free buckets are no scalar constants")
+    load = op.attrs["max_load_factor"].f if "max_load_factor" in op.attrs else _DEFAULT_LOAD
+    return Markers(keys[0], keys[1], load if 0 < load < 1 else _DEFAULT_LOAD)

@@ -1,0 +1,65 @@
+"""A model's graph and assets as an export of one revision needs them.
+
+A store keeps those files as they were imported. They are edited only if a static table has changed
+or a variable has another length. Whatever the edit does not touch keeps its bytes, since fields
+that our schema lacks survive a binary round trip.
+"""
+
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
+
+from ...tensor import Attachment, Source, UnimplementedError
+from ..files import attach, contents
+from ._length_edits import edit_lengths
+from ._table_edits import TableEdits
+from ._used import Used
+from .id_flow import IdFlow
+from .saved_model import graph_file
+from .schema import parse
+
+# For each imported graph, the last state that was asked for and its edited files.
+_last: WeakKeyDictionary[Attachment, tuple[object, dict[str, Attachment]]] = WeakKeyDictionary()
+
+
+def needs_edits(source: Source) -> bool:
+    """Whether `current_attachments` has work to do. This reads nothing."""
+    variables = source.variables
+    has_static_edits = any(name.endswith("/keys") for name in variables.hidden)
+    return has_static_edits or any(info.resized for info in variables.values())
+
+
+def current_attachments(source: Source) -> Mapping[str, Attachment]:
+    """An edited SavedModel keeps only the meta graph that is served; others would be stale."""
+    file = graph_file(source)
+    if not file or not needs_edits(source):
+        return source.attachments
+    if file.endswith("txt"):
+        raise UnimplementedError(
+            f"this revision has changed tables or lengths, and a graph in text form ({file}) "
+            "cannot be edited to match; import the model with a saved_model.pb, or export to .h5"
+        )
+    variables = source.variables
+    state = (
+        {name: source.digest(name) for name in variables.hidden},
+        {info.name: info.shape for info in variables.values() if info.resized},
+    )
+    imported = source.attachments[file]
+    known, edited = _last.get(imported, (None, dict[str, Attachment]()))
+    if known != state:
+        edited = {path: attach(data) for path, data in _edit(source, file).items()}
+        _last[imported] = state, edited
+    return {**source.attachments, **edited}
+
+
+def _edit(source: Source, file: str) -> dict[str, bytes]:
+    model = parse("SavedModel", contents(source.attachments[file]), file)
+    for at in reversed(range(len(model.meta_graphs))):
+        if set(model.meta_graphs[at].meta_info_def.tags) != set(source.tags):
+            del model.meta_graphs[at]
+    meta = model.meta_graphs[0]
+    used = Used(source, meta)
+    ids = IdFlow(used.flow, used.variables)
+    edit_lengths(source, meta, ids)
+    edited = TableEdits(source, meta, used.flow, ids).apply()
+    edited[file] = model.SerializeToString(deterministic=True)
+    return edited

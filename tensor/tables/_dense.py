@@ -1,0 +1,157 @@
+"""A DenseHashTable: two variables with a row for each bucket, placed as TensorFlow would.
+
+TensorFlow restores the buckets as they are, so a key must be where its own probing looks.
+"""
+
+import struct
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from ..dtypes import Array
+from .contents import Contents, State, Write
+from .layout import Entries, Markers
+
+_MASK = 2**64 - 1
+_MULTIPLIER = 0xC6A4A7935BD1E995
+_SEED = 0xDECAFCAFFE
+
+
+class DenseContents(Contents):
+    def find(self, keys: Array) -> tuple[Array, Array]:
+        slots = self._slots(keys)
+        found = slots >= 0
+        values = self._blank(len(keys))
+        if found.any():
+            rows = self._gather(self.table.variables[1], slots[found])
+            values[found] = rows.reshape(-1, *self.table.value_shape)
+        return values, found
+
+    def read(self) -> Entries:
+        keys, values = map(self.source.read, self.table.variables)
+        is_held = ~self._is_free(keys[:, 0])
+        return Entries(keys[is_held, 0], values[is_held].reshape(-1, *self.table.value_shape))
+
+    def _imported_state(self) -> State:
+        keys = self.source.read(self.table.variables[0])[:, 0]
+        filled = len(keys) - int(_equals(keys, self._markers.empty).sum())
+        return State(len(keys) - int(self._is_free(keys).sum()), filled=filled)
+
+    def _writes(self, inserted: Entries, removed: Array) -> tuple[State, list[Write]]:
+        keys_name, values_name = self.table.variables
+        slots, freed = self._slots(inserted.keys), self._slots(removed)
+        is_new = slots < 0
+        new_keys = inserted.keys[is_new]
+        size = self.size + len(new_keys) - len(removed)
+        if self.state.filled + len(new_keys) > self._room(self._buckets):
+            return State(size, filled=size), self._rebuilt(inserted, removed, size)
+        slots[is_new] = _place(new_keys, self._buckets, lambda at: self._is_free(self._held(at)))
+        were_empty = _equals(self._held(slots[is_new]), self._markers.empty)
+        marks = _filled(len(removed), self._markers.deleted, removed)
+        key_slots = np.concatenate([slots[is_new], freed])
+        return State(size, filled=self.state.filled + int(were_empty.sum())), [
+            *self._rows(keys_name, key_slots, np.concatenate([new_keys, marks]), self._buckets),
+            *self._rows(values_name, slots, inserted.values, self._buckets),
+        ]
+
+    def _rebuilt(self, inserted: Entries, removed: Array, size: int) -> list[Write]:
+        """Place all anew, with room to spare, so that this is rare even if keys come and go."""
+        old = self.read()
+        replaced = {*inserted.keys.tolist(), *removed.tolist()}
+        kept = np.fromiter((key not in replaced for key in old.keys.tolist()), bool, len(old.keys))
+        buckets = self._buckets
+        while size + size // 4 > self._room(buckets):
+            buckets *= 2
+        held = np.concatenate([old.keys[kept], inserted.keys])
+        slots = _place(held, buckets, partial(np.ones_like, dtype=bool))
+        keys, values = _filled(buckets, self._markers.empty, held), self._blank(buckets)
+        keys[slots], values[slots] = held, np.concatenate([old.values[kept], inserted.values])
+        return [
+            self._whole(name, value.reshape(buckets, -1))
+            for name, value in zip(self.table.variables, (keys, values), strict=True)
+        ]
+
+    def _slots(self, keys: Array) -> Array:
+        """The bucket of each key, or -1."""
+        buckets = self._buckets
+        slots = np.full(len(keys), -1)
+        (open_,) = (~self._is_free(keys)).nonzero()
+        at = _first_buckets(keys[open_], buckets)
+        for step in range(1, buckets + 1):
+            if not len(open_):
+                break
+            held = self._held(at)
+            is_hit = held == keys[open_]
+            slots[open_[is_hit]] = at[is_hit]
+            goes_on = ~is_hit & ~_equals(held, self._markers.empty)
+            open_, at = open_[goes_on], (at[goes_on] + step) % buckets
+        return slots
+
+    def _held(self, slots: Array) -> Array:
+        return self._gather(self.table.variables[0], slots)[:, 0]
+
+    def _is_free(self, keys: Array) -> Array:
+        return _equals(keys, self._markers.empty) | _equals(keys, self._markers.deleted)
+
+    def _room(self, buckets: int) -> int:
+        """One bucket always stays empty, where the search for a missing key ends."""
+        return min(int(buckets * self._markers.max_load), buckets - 1)
+
+    @property
+    def _buckets(self) -> int:
+        return self.source.variables[self.table.variables[0]].shape[0]
+
+    @property
+    def _markers(self) -> Markers:
+        assert self.table.markers
+        return self.table.markers
+
+
+def _filled(count: int, key: object, like: Array) -> Array:
+    keys = np.empty(count, like.dtype)
+    keys.fill(key)
+    return keys
+
+
+def _equals(keys: Array, key: object) -> Array:
+    """Compared as bare bytes, a key would lose its trailing NULs to numpy."""
+    return keys == _filled(1, key, keys)
+
+
+def _place(keys: Array, buckets: int, is_free: Callable[[Array], Array]) -> Array:
+    """A bucket for each new key: the first on its way that is free, and that no other took."""
+    slots = np.empty(len(keys), np.int64)
+    taken: set[int] = set()
+    open_, at = np.arange(len(keys)), _first_buckets(keys, buckets)
+    step = 0
+    while len(open_):
+        goes_on = np.ones(len(open_), bool)
+        for position in np.flatnonzero(is_free(at)).tolist():
+            slot = int(at[position])
+            if slot not in taken:
+                taken.add(slot)
+                slots[open_[position]], goes_on[position] = slot, False
+        step += 1
+        open_, at = open_[goes_on], (at[goes_on] + step) % buckets
+    return slots
+
+
+def _first_buckets(keys: Array, buckets: int) -> Array:
+    if keys.dtype.hasobject:
+        return np.fromiter((_hash(key) % buckets for key in keys.tolist()), np.int64, len(keys))
+    return keys.astype(np.int64) % buckets
+
+
+def _hash(data: bytes) -> int:
+    """MurmurHash64A with TensorFlow's seed, which is its Hash64."""
+    words = len(data) // 8
+    state = _SEED ^ (len(data) * _MULTIPLIER & _MASK)
+    for word in struct.unpack_from(f"<{words}Q", data):
+        word = word * _MULTIPLIER & _MASK
+        word = (word ^ word >> 47) * _MULTIPLIER & _MASK
+        state = (state ^ word) * _MULTIPLIER & _MASK
+    if rest := data[8 * words :]:
+        state = (state ^ int.from_bytes(rest, "little")) * _MULTIPLIER & _MASK
+    state = (state ^ state >> 47) * _MULTIPLIER & _MASK
+    return state ^ state >> 47

@@ -1,0 +1,201 @@
+"""Insertions, removals and growth, in a store and through a client."""
+
+import random
+
+import numpy as np
+import pytest
+from support.table_models import as_dict, exported_tables, rows
+
+from varhouse import loader
+from varhouse.storage import Store
+from varhouse.tensor import ConflictError, InvalidArgumentError, Operation, VarhouseError, diff
+
+ROWS = "rows/embeddings"
+
+
+def entries(model, name, revision=None):
+    return as_dict(model.snapshot(revision).read_table(name))
+
+
+def add_item(model, word, at):
+    with model.transaction() as t:
+        t.insert("items", keys=[word], values=[at])
+        t.append(ROWS, rows(1, at), at=at)
+    return t.revision
+
+
+def test_a_new_item_and_its_row_are_one_revision(add):
+    model = add("keras3")
+    before = model.snapshot()
+    revision = add_item(model, b"dog", 4)
+
+    values, found = model.lookup("items", [b"dog", "ant", "eel"])
+    assert (values.tolist(), found.tolist()) == ([4, 1, 0], [True, True, False])
+    assert model.lookup("names", [4, 9])[0].tolist() == [b"dog", b""]
+    assert not model.lookup("items", "dog", revision=before.revision)[1]
+    assert list(model.snapshot()) == list(before)
+    assert sorted(model.revisions()[0].names) == ["items", "names", ROWS]
+    with pytest.raises(ConflictError, match="4 rows, found 5"):
+        add_item(model, b"eel", 4)
+
+    model.revert(before.revision)
+    assert not diff(before, model.snapshot())
+    add_item(model, b"eel", 4)
+    assert model.lookup("items", ["dog", "eel"])[1].tolist() == [False, True]
+    assert model.lookup("items", ["dog", "eel"], revision=revision)[1].tolist() == [True, False]
+
+
+def test_an_inverse_follows_unless_the_commit_sets_it(stored):
+    model = stored("keras3")
+    model.insert("items", ["ant", "bee"], [2, 1])
+    model.remove("names", [3])
+    assert entries(model, "items") == {b"ant": 2, b"bee": 1}
+    assert entries(model, "names") == {1: b"bee", 2: b"ant"}
+    with model.transaction() as t:
+        t.insert("items", ["emmet"], [2])
+        t.insert("names", [2], ["ant"])
+    assert entries(model, "names") == {1: b"bee", 2: b"ant"}
+    model.remove("items", ["emmet"])
+    assert entries(model, "names") == {1: b"bee", 2: b"ant"}
+
+
+def insert(name, keys, values):
+    return Operation("insert", name, values, keys=keys)
+
+
+@pytest.mark.parametrize(
+    ("model_name", "operation", "message"),
+    [
+        ("keras3", insert("items", ["dog"], [4]), "id 4, past the 4 rows of 'rows/embeddings'"),
+        ("keras3", insert("names", [4], ["dog"]), "id 4, past the 4 rows"),
+        ("keras3", insert("items", [7], [1]), "expected strings"),
+        ("keras3", insert("items", ["dog"], np.int32([1])), "values of int64, found int32"),
+        ("keras3", insert("items", ["dog"], [1, 2]), r"shape \[1\].*found \[2\]"),
+        ("keras3", insert("items", [["dog"]], [[1]]), "flatten"),
+        ("keras3", insert("items", ["dog", "dog"], [1, 2]), "b'dog' is given twice"),
+        ("keras3", insert("item", ["dog"], [1]), "did you mean 'items'"),
+        ("keras3", Operation("insert", "items", keys=["dog"]), "insert needs value"),
+        ("keras3", Operation("append", ROWS, np.zeros((1, 3), "f4")), r"found \[1, 3\]"),
+        ("keras3", Operation("assign", ROWS, rows(3), validate_shape=False), "cat.*past the 3"),
+        ("keras3", Operation("create", ".varhouse/tables/items/keys", rows(1)), "store's own"),
+        ("keras3_layers", insert("hot", ["c"], [3]), "3 ids that the graph's .*one_hot"),
+        ("buckets", insert("items", ["dog"], [3]), "unknown keys would get the ids 4 to 5"),
+        ("mutable", insert("dense", ["\0"], [1]), "marks its free buckets"),
+        ("mutable", insert("vectors", ["dog"], [1.0]), r"shape \[1, 2\]"),
+        ("odd", insert("listed", ["dog"], [3]), "past the 3 ids"),
+        ("odd", insert("computed", ["dog"], [3]), "cannot be read"),
+        ("odd", Operation("append", "scored", rows(1)), "MatMul 'MatMul' depends on its length"),
+    ],
+)
+def test_bad_input_is_refused_whole(add, model_name, operation, message):
+    model = add(model_name)
+    revision = model.snapshot().revision
+    with pytest.raises(VarhouseError, match=message):
+        model.commit([Operation("create", "valid", rows(1)), operation])
+    assert model.snapshot().revision == revision
+
+
+def test_a_tables_variables_stay_read_only(stored):
+    model = stored("mutable")
+    with pytest.raises(InvalidArgumentError, match="insert and remove"):
+        model.assign("scalars/.ATTRIBUTES/table-values", [7, 7, 7])
+
+
+@pytest.mark.parametrize(
+    ("model_name", "name"),
+    [("odd", "repeats"), *(("mutable", n) for n in ("scalars", "vectors", "dense", "dense_ids"))],
+)
+def test_any_history_equals_a_dicts(stored, model_name, name, tmp_path):
+    """A second store on the same folder has to find out by itself what the first did."""
+    model, rng = stored(model_name), random.Random(0)
+    info = model.snapshot().tables[name]
+    pool = [b"\xff" * (n % 19) + b"%d\0" % n for n in range(40)] + [b"ant", b"a"]
+    if info.key_dtype.kind == "int":
+        pool = [8 * n - 101 for n in range(40)] + [4, -6]
+    expected = entries(model, name)
+    history = {model.snapshot().revision: dict(expected)}
+    with Store.open(tmp_path.parent / "tables") as other, model.follow() as mirror:
+        handles = [model, other.model(model.name)]
+        for _ in range(40):
+            if rng.random() < 0.15:
+                revision = rng.choice(list(history))
+                expected = dict(history[revision])
+                history[rng.choice(handles).revert(revision)] = dict(expected)
+                continue
+            with rng.choice(handles).transaction() as t:
+                for _ in range(rng.randint(1, 3)):
+                    keys = rng.sample(pool, rng.randint(0, 12))
+                    if rng.random() < 0.45:
+                        t.remove(name, keys)
+                        expected = {k: v for k, v in expected.items() if k not in keys}
+                    else:
+                        values = [
+                            np.full(info.value_shape, rng.randrange(4)).tolist() for _ in keys
+                        ]
+                        t.insert(name, keys, values)
+                        expected |= dict(zip(keys, values, strict=True))
+            history[t.revision] = dict(expected)
+            revision = rng.choice([t.revision, *history])
+            values, found = rng.choice(handles).lookup(name, pool, revision=revision)
+            assert as_dict((np.array(pool, object)[found], values[found])) == {
+                key: value for key, value in history[revision].items() if key in pool
+            }
+            assert model.snapshot().tables[name].size == len(expected)
+        assert as_dict(mirror.wait(max(history)).read_table(name)) == expected
+        assert mirror.resets == 0
+    loader.save(model.snapshot(), tmp_path / "out")
+    assert exported_tables(tmp_path / "out", model.snapshot())[name] == expected
+
+
+def test_a_follower_gets_tables_and_growth(served):
+    model = served("keras3")
+    add_item(model, b"dog", 4)
+    with model.follow() as mirror:
+        view = mirror.wait(add_item(model, b"eel", 5))
+        assert view.tables.lookup("items", ["dog", "eel"])[0].tolist() == [4, 5]
+        assert view[ROWS].tolist() == rows(6).tolist()
+        assert list(view) == [ROWS]
+
+
+@pytest.mark.parametrize("model_name", ["keras3", "buckets", "estimator"])
+def test_push_carries_vocabularies_and_lengths(add, built, model_name):
+    model = add(model_name)
+    for words in (("bee", "dog", "ant", "eel", "cat"), ("eel", "ant")):
+        with loader.open(built(model_name, words=words)) as retrained:
+            before = model.snapshot().revision
+            assert model.push(retrained) == before + 1
+            assert not diff(retrained, model.snapshot())
+            assert model.push(retrained) == before + 1
+
+
+def test_push_carries_a_checkpoints_mutable_tables(stored, tmp_path):
+    trained, model = stored("mutable"), stored("mutable")
+    trained.insert("scalars", ["dog"], [7])
+    trained.insert("dense", [f"{n}" for n in range(20)], list(range(20)))
+    loader.save(trained.snapshot(), tmp_path / "step.ckpt")
+    with loader.open(tmp_path / "step.ckpt") as checkpoint:
+        model.push(checkpoint)
+    assert not diff(trained.snapshot(), model.snapshot())
+
+
+def test_routes(served, server):
+    model = served("keras3")
+    path = f"/v1/models/{model.name}"
+    operations = [
+        {"op": "append", "name": ROWS, "value": [[4, 40]], "at": 4},
+        {"op": "insert", "name": "items", "keys": [{"b64": "/w=="}], "value": [4]},
+        {"op": "remove", "name": "items", "keys": ["bee"]},
+    ]
+    at = server.request("POST", f"{path}:commit", json={"operations": operations}).json()
+
+    listed = server.request("GET", f"{path}/tables").json()["tables"]
+    assert [(table["name"], table["size"]) for table in listed] == [("items", 3), ("names", 3)]
+    table = server.request("GET", f"{path}/tables/items").json()
+    assert (table["keys"], table["values"]) == (["ant", "cat", {"b64": "/w=="}], [1, 3, 4])
+    asked = {"name": "items", "keys": ["cat", "bee"]}
+    found = server.request("POST", f"{path}:lookup", json=asked).json()
+    assert found == at | {"values": [3, 0], "found": [True, False]}
+    assert server.request("GET", f"{path}/tables/nothing").status == 404
+    assert server.request("POST", f"{path}:lookup", json=asked | {"keys": [1]}).status == 400
+    for route in ("variables", "revisions"):
+        assert b".varhouse/tables" not in server.request("GET", f"{path}/{route}").data

@@ -1,0 +1,39 @@
+"""The bodies and answers of the table routes."""
+
+from pydantic import Field
+
+from ..tensor.tables.layout import Kind
+from .schemas import Answer, At, Request, Value
+
+
+class Lookup(Request):
+    name: str = Field(description="The table.")
+    keys: Value
+
+
+class Table(Answer):
+    name: str
+    kind: Kind
+    key_dtype: str
+    value_dtype: str
+    value_shape: list[int]
+    size: int | None
+    unreadable: str | None = Field(description="Why its entries cannot be read or changed.")
+    entries: list[str] = Field(description="The read-only variables that hold a mutable table.")
+    indexes: list[str] = Field(description="The variables whose rows its ids pick.")
+    agrees_with: list[str] = Field(description="The tables that change with it.")
+    buckets: int = Field(description="How many ids after its size go to unknown keys.")
+
+
+class TableList(At):
+    tables: list[Table]
+
+
+class TableEntries(Table, At):
+    keys: Value
+    values: Value
+
+
+class Found(At):
+    values: Value
+    found: Value
