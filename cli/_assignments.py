@@ -45,7 +45,8 @@ def parse_assignments(
 def _load_npy(path: Path) -> Any:
     try:
         # Mapping checks the declared shape against the file's size before anything is allocated.
-        return np.array(np.lib.format.open_memmap(path, mode="r"))  # pyright: ignore
+        npy: Any = np.lib.format
+        return np.array(npy.open_memmap(path, mode="r"))
     except (ValueError, EOFError, SyntaxError, TokenError, TypeError, OverflowError) as error:
         raise InvalidArgumentError(
             f"cannot read {path} as an array: {error}; write it with numpy.save"

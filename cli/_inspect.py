@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from click import argument, command, option
 
-from ..loader._save import check_not_input, save, staging
+from ..loader import save
+from ..loader.output import check_not_input, staging
 from ..loader.progress import busy_bar, progress_bar
 from ..tensor import (
     DataLossError,

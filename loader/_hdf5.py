@@ -62,7 +62,11 @@ class Hdf5:
         self.notes: dict[str, str] = {}
         self.unreadable: dict[str, VarhouseError] = {}
         links: list[tuple[bytes, int]] = []
-        self._root.id.links.visit(lambda path, link: links.append((path, link.type)), info=True)  # pyright: ignore
+
+        def note(path: bytes, link: Any) -> None:
+            links.append((path, link.type))
+
+        self._root.id.links.visit(note, info=True)
         for name, kind in links:
             try:
                 self._add(text(name), kind)

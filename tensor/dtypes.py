@@ -157,16 +157,13 @@ def _from_numpy(dtype: np.dtype[Any]) -> DType:
     return DType.from_spelling("numpy", dtype.name)
 
 
-def _parse(row: str) -> DType:
+def _parse(row: str) -> tuple[DType, dict[str, str]]:
     name, number, kind, itemsize, *spellings = row.split()
     known = {s: text for s, text in zip(get_args(System), spellings, strict=True) if text != "-"}
-    return DType(name, int(number), cast(Kind, kind), int(itemsize), known)
+    return DType(name, int(number), cast(Kind, kind), int(itemsize), known), known
 
 
-_BY_NAME = {dtype.name: dtype for dtype in map(_parse, _TABLE.strip().splitlines())}
+_PARSED = [_parse(row) for row in _TABLE.strip().splitlines()]
+_BY_NAME = {dtype.name: dtype for dtype, _ in _PARSED}
 _BY_NUMBER = {dtype.number: dtype for dtype in _BY_NAME.values() if dtype.number}
-_BY_SPELLING = {
-    pair: dtype
-    for dtype in reversed(_BY_NAME.values())
-    for pair in dtype._spellings.items()  # pyright: ignore[reportPrivateUsage]
-}
+_BY_SPELLING = {pair: dtype for dtype, known in reversed(_PARSED) for pair in known.items()}

@@ -1,9 +1,13 @@
-"""The main job, from an installation outside the checkout that has no TensorFlow."""
+"""The main job, from an installation outside the checkout that has no TensorFlow.
+
+The wheel gets the pinned libraries, and the git URL the lowest that pyproject.toml allows.
+"""
 
 import json
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from support import ROOT, corpus_case, program
@@ -45,18 +49,27 @@ def environment(tmp_path_factory):
     return folder / "bin"
 
 
+def lowest_versions():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert all(">=" in line for line in project["dependencies"])
+    return [line.replace(">=", "==") for line in project["dependencies"]]
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_serve_read_assign_kill_and_read_again(origin, repository, environment, tmp_path):
     path, _ = corpus_case("serving-half-plus-two")
     curl, pip = program("curl", "install curl"), environment / "pip"
     package = f"git+{repository.as_uri()}"
+    versions = ["--constraint", ROOT / "constraints.txt"]
     if origin == "wheel":
         run(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
         (package,) = tmp_path.glob("*.whl")
+    else:
+        versions = lowest_versions()
     run(pip, "uninstall", "--yes", "varhouse")
-    run(pip, "install", "--constraint", ROOT / "constraints.txt", package)
+    run(pip, "install", *versions, package)
 
-    server = Server(tmp_path / "store", f"m={path}")
+    server = Server(tmp_path / "store", f"m={path}", "--workers", 1 if origin == "wheel" else 2)
     server.launcher = [environment / "varhouse"]
 
     def call(path, *options):
