@@ -1,5 +1,6 @@
 """Prediction throughput beside a plain FastAPI route, and how soon and calmly updates arrive."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -7,6 +8,8 @@ import re
 import selectors
 import shutil
 import socket
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, contextmanager, nullcontext
 from statistics import median
@@ -19,24 +22,26 @@ from varhouse import loader
 from varhouse.client import Client
 
 ROWS, WIDTH, ITEMS = 1 << 20, 64, [3, 17, 42, 999]
+FIRST_RELEASE = "dd2123b"
 
 
-def load(port, clients, count):
+def load(port, clients, count, addresses=("m",)):
     """Send `count` predictions over `clients` connections. Gives their latencies and an answer.
 
-    Bare sockets leave the CPUs to the server.
+    They go to each of `addresses` in turn. Bare sockets leave the CPUs to the server.
     """
     body = json.dumps({"instances": ITEMS})
-    request = (
-        "POST /v1/models/m:predict HTTP/1.1\r\nHost: localhost\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
-    ).encode()
+    requests = itertools.cycle(
+        f"POST /v1/models/{address}:predict HTTP/1.1\r\nHost: localhost\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        for address in addresses
+    )
     latencies, sent, received = [], {}, {}
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
 
         def send(connection):
             sent[connection], received[connection] = time.perf_counter(), b""
-            connection.sendall(request)
+            connection.sendall(next(requests))
 
         for _ in range(clients):
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
@@ -55,6 +60,17 @@ def load(port, clients, count):
     return latencies, np.float32(json.loads(last)["predictions"])
 
 
+def first_release(folder):
+    """A server of the first release, from the repository's history."""
+    package = folder / "first" / "varhouse"
+    package.mkdir(parents=True)
+    tar = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=harness.HERE.parent)
+    subprocess.run(["tar", "-x", "-C", package], input=tar, check=True)
+    command = sys.executable, "-c", "from varhouse.cli import main; main()", "serve"
+    flags = "--store", folder / "first" / "store", "--port", "{port}", f"m={harness.RECOMMENDER}"
+    return harness.listening(*command, *flags, cwd=package.parent)
+
+
 def throughput(folder):
     import tensorflow as tf
 
@@ -67,14 +83,17 @@ def throughput(folder):
     with (
         harness.serve(folder / "small", f"m={harness.RECOMMENDER}") as ours,
         harness.peer("plain_predict", harness.RECOMMENDER) as plain,
+        first_release(folder) as first,
     ):
         contenders = {
             "varhouse": lambda: load(ours.port, 16, 4000),
             "plain FastAPI route": lambda: load(plain.port, 16, 4000),
+            "the first release": lambda: load(first.port, 16, 4000),
         }
         contenders["varhouse, 160 clients"] = lambda: load(ours.port, 160, 4000)
         seconds = race(contenders, rounds=7, check=check)
-    work, targets = "Predict on a small model, 16 clients", {"plain FastAPI route": 1.5}
+    work = "Predict on a small model, 16 clients"
+    targets = {"plain FastAPI route": 1.5, "the first release": 0.9}
     report(work, seconds, targets, show=lambda took: f"{4000 / took:.0f}/s")
 
 
