@@ -93,8 +93,7 @@ def large_table(folder, gigabytes, cap):
         pinned = {}
         start = time.perf_counter()
         for step in range(1, 201):
-            changed = generator.choice(rows, 1000, replace=False)
-            changed[0] = 0 if 0 not in changed else changed[0]
+            changed = np.union1d(generator.integers(rows, size=1000), [0])
             revision = model.assign("table", step, indices=changed)
             assert (model.predict({"item": changed})["score"] == step).all()
             if step % (200 // LABELS) == 0:
@@ -105,7 +104,9 @@ def large_table(folder, gigabytes, cap):
             peak = max(peak, memory("RssAnon", server.pid))
         took = time.perf_counter() - start
     share = (peak - own) / (rows * WIDTH * 4)
-    print(f"\nA {gigabytes:g} GB table under 200 updates, with {LABELS} pinned labels ({took:.0f} s)")
+    print(
+        f"\nA {gigabytes:g} GB table under 200 updates, with {LABELS} pinned labels ({took:.0f} s)"
+    )
     print(f"  private memory {peak / MIB:.0f} MiB, and {own / MIB:.0f} MiB without the table")
     print(f"  that is {share:.1%} of the table (aim: under 25%)")
 

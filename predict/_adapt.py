@@ -17,6 +17,7 @@ from ._nodes import (
     output_of,
     rename_outputs,
 )
+from ._wrapping import wrap_by_real_length
 
 _REFERENCE_FORWARDERS = ("RefSwitch", "RefEnter", "RefIdentity")
 
@@ -24,6 +25,7 @@ _REFERENCE_FORWARDERS = ("RefSwitch", "RefEnter", "RefIdentity")
 def adapt(graph_def: Any) -> None:
     _adapt_nodes(graph_def.node, in_function=False)
     _drop_needless_references(graph_def.node)
+    wrap_by_real_length(graph_def)
     for function in graph_def.library.function:
         batched = {n.name: "out_tensors" for n in function.node_def if n.op == "BatchFunction"}
         _adapt_nodes(function.node_def, in_function=True)

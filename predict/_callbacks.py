@@ -12,33 +12,55 @@ from typing import Any, Literal
 import numpy as np
 
 from ..loader.tensorflow.restore_op import RestoreTarget
-from ..tensor import InvalidArgumentError, Source
+from ..tensor import InvalidArgumentError, Source, VariableInfo
 from ..tensor.dtypes import Array
 from ..tensor.selection import Selection
+from ..tensor.tables.layout import Table
+from ..tensor.tables.view import contents_of
+from ..tensor.variables import Variables
 from ._nodes import INT64, Node, become
-from ._tensorflow import tensorflow
+from ._tensorflow import from_tensorflow, tensorflow
 
-Question = Literal["rows", "find", "size"]
+Question = Literal["rows", "wrapped_rows", "shape", "find", "size"]
+"""The name of a ticket's method."""
 
 
 class WouldWaitError(Exception):
     """A value is not at hand, and the run may not wait for it."""
 
 
-class Ticket:
-    """What one run may ask about one variable or table of `source`. The run closes it.
+class AtHand(Source):
+    """What a run reads a revision through. Unless it `may_wait`, it raises WouldWaitError."""
 
-    `target` is the part of the variable that the graph's node holds. TensorFlow reports a
-    callback's error as text, so it is kept as `error` too.
+    def __init__(self, source: Source, *, may_wait: bool) -> None:
+        self._source = source
+        self._may_wait = may_wait
+
+    @property
+    def variables(self) -> Variables:
+        return self._source.variables
+
+    def part(self, name: str, selection: Selection) -> Array:
+        """All of a variable, or rows that are known to exist."""
+        value = self._source.peek(name, selection)
+        if value is not None:
+            return value
+        if not self._may_wait:
+            raise WouldWaitError
+        return self._source.read(name, indices=selection.indices)
+
+    def _read(self, info: VariableInfo, selection: Selection) -> Array:
+        assert selection.slice is None
+        return self.part(info.name, selection)
+
+
+class Ticket:
+    """One run's right to ask about one thing. The run closes it.
+
+    TensorFlow reports a callback's error as text, so it is kept as `error` too.
     """
 
-    def __init__(
-        self, source: Source, name: str, target: RestoreTarget | None, *, may_wait: bool
-    ) -> None:
-        self._source = source
-        self._name = name
-        self._part = target.slice if target else None
-        self._may_wait = may_wait
+    def __init__(self) -> None:
         self._number = next(_numbers)
         self.feed = np.array(self._number, np.int64)
         self.error: Exception | None = None
@@ -47,8 +69,24 @@ class Ticket:
     def close(self) -> None:
         del _open[self._number]
 
+
+class VariableTicket(Ticket):
+    """For the part of a variable that `target`, a node of the graph, holds."""
+
+    def __init__(self, source: AtHand, name: str, target: RestoreTarget) -> None:
+        self._source = source
+        self._name = name
+        self._shape = source.variables[name].shape
+        self._part = target.slice
+        super().__init__()
+
+    def shape(self) -> Array:
+        parts = self._part or [slice(None)] * len(self._shape)
+        sizes = [len(range(size)[part]) for size, part in zip(self._shape, parts, strict=True)]
+        return np.array(sizes, np.int32)
+
     def rows(self, ids: Array) -> Array:
-        start, stop = 0, self._source.variables[self._name].shape[0]
+        start, stop = 0, self._shape[0]
         if self._part:
             start, stop, _ = self._part[0].indices(stop)
         flat = ids.reshape(-1).astype(np.int64, copy=False)
@@ -58,16 +96,38 @@ class Ticket:
             raise InvalidArgumentError(
                 f"the id {outside} is not in [0, {stop - start}), the rows of {self._name!r}"
             )
-        if start:
-            flat = flat + start
-        rows = self._source.peek(self._name, Selection.of(None, flat))
-        if rows is None:
-            if not self._may_wait:
-                raise WouldWaitError
-            rows = self._source.read(self._name, indices=flat)
+        rows = self._source.part(self._name, Selection(indices=flat + start if start else flat))
         if self._part:
             rows = rows[(slice(None), *self._part[1:])]
-        return rows.reshape(*ids.shape, *rows.shape[1:])
+        return rows.reshape((*ids.shape, *rows.shape[1:]))
+
+    def wrapped_rows(self, ids: Array) -> Array:
+        """Negative ids count from the end."""
+        if ids.size and ids.min() < 0:
+            ids = np.where(ids < 0, ids + self.shape()[0], ids)
+        return self.rows(ids)
+
+
+class TableTicket(Ticket):
+    def __init__(self, source: AtHand, table: Table) -> None:
+        self._contents = contents_of(source, table)
+        super().__init__()
+
+    def find(self, keys: Array, default: Array) -> Array:
+        table = self._contents.table
+        if table.markers and np.isin(keys, np.array(table.markers[:2], keys.dtype)).any():
+            raise InvalidArgumentError(
+                f"table {table.name!r} keeps the keys {table.markers.empty!r} and "
+                f"{table.markers.deleted!r} for its free buckets, so they cannot be looked up"
+            )
+        values, found = self._contents.find(keys.reshape(-1))
+        values = values.reshape(keys.shape + table.value_shape)
+        if found.all():
+            return values
+        return np.where(found.reshape(keys.shape + (1,) * len(table.value_shape)), values, default)
+
+    def size(self) -> Array:
+        return np.array(self._contents.size, np.int64)
 
 
 _numbers = itertools.count()
@@ -75,13 +135,13 @@ _open: dict[int, Ticket] = {}
 
 
 def become_callback(
-    node: Node, question: Question, inputs: Sequence[str], takes: list[int], gives: list[int]
+    node: Node, question: Question, inputs: Sequence[str], takes: list[int], gives: int
 ) -> None:
-    """`inputs` are a ticket and arguments of the types `takes`."""
+    """`inputs` are a ticket, and arguments of the types `takes`."""
     become(node, "PyFuncStateless", inputs)
     node.attr["token"].s = _registered(question)[0].encode()
     node.attr["Tin"].list.type[:] = [INT64, *takes]
-    node.attr["Tout"].list.type[:] = gives
+    node.attr["Tout"].list.type[:] = [gives]
 
 
 @cache
@@ -91,10 +151,10 @@ def _registered(question: Question) -> tuple[str, Callable[..., Any]]:
     return tensorflow("python.ops.script_ops")._py_funcs.insert(callback), callback
 
 
-def _answer(question: Question, number: Array, *arguments: Array) -> Array:
+def _answer(question: Question, number: Array, *arguments: Any) -> Array:
     ticket = _open[int(number)]
     try:
-        return getattr(ticket, question)(*map(np.asarray, arguments))
+        return getattr(ticket, question)(*map(from_tensorflow, arguments))
     except Exception as error:
         ticket.error = error
         raise

@@ -7,6 +7,7 @@ import time
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..storage.backend import Backend, StoredRevision
 from ..storage.records import Address, Commit, Head
@@ -19,13 +20,23 @@ from ..tensor import (
     UnimplementedError,
 )
 from ..tensor.buffers import to_buffer
+from ..tensor.variables import shown_name
 from ._options import Options
-from ._runner import Weights
+from ._placement import FEWEST_GATHERED_BYTES
 from ._runners import Runners
 from ._session import Session
 from ._signature import DEFAULT_SIGNATURE, LoadedSignature, Tensors
+from ._weights import Asked, Weights
 
 _REVISIONS_REMEMBERED = 8192
+
+
+class _Difference(NamedTuple):
+    """Weights without their source, which a cache must not keep alive."""
+
+    changed: frozenset[str]
+    asked: frozenset[Asked]
+    table_tags: tuple[str, ...]
 
 
 class Engine:
@@ -49,11 +60,13 @@ class Engine:
         self.threads = ThreadPoolExecutor(
             options.threads or max(4 * (os.cpu_count() or 1), 16), "varhouse-predict"
         )
-        self._baked = sorted(self._session.placement.baked)
+        self._placement = self._session.placement
+        self._baked = sorted(self._placement.baked)
+        self._tables_changed_at_load = source.tables.changed
         self._loaded_with = self.baked_tags(source)
-        self._resident = {name: source.tag_of(name) for name in self._session.placement.passable}
-        self._changes: dict[Head, frozenset[str]] = {}
-        self._distinct_changes: dict[frozenset[str], frozenset[str]] = {}
+        self._resident = {name: source.tag_of(name) for name in self._placement.passable}
+        self._differences: dict[Head, _Difference] = {}
+        self._distinct: dict[_Difference, _Difference] = {}
         self._runners = {
             signature: Runners(self._session, signature, background)
             for signature in self.signatures.values()
@@ -86,25 +99,25 @@ class Engine:
 
     def baked_tags(self, source: StoredRevision) -> Hashable:
         """What tells apart the revisions that need an engine each. For most graphs, nothing."""
-        return tuple(map(source.tag_of, self._baked))
+        tables = self._placement.baked_tables
+        return (*map(source.tag_of, self._baked), *(_table_tags(source, tables) if tables else ()))
 
     def fits(self, source: StoredRevision) -> bool:
         return self.baked_tags(source) == self._loaded_with
 
     def weights(self, head: Head, source: StoredRevision) -> Weights:
         """The revision `source`, which `head` means, as an argument for a run. Never blocks."""
-        changed = self._changes.get(head)
-        if changed is None:
-            if len(self._changes) >= _REVISIONS_REMEMBERED:
-                self._changes, self._distinct_changes = {}, {}
-            differing = (name for name, tag in self._resident.items() if source.tag_of(name) != tag)
-            changed = self._session.placement.always_passed.union(differing)
-            changed = self._changes[head] = self._distinct_changes.setdefault(changed, changed)
-        return Weights(source, changed)
+        found = self._differences.get(head)
+        if found is None:
+            if len(self._differences) >= _REVISIONS_REMEMBERED:
+                self._differences, self._distinct = {}, {}
+            found = self._difference(source)
+            found = self._differences[head] = self._distinct.setdefault(found, found)
+        return Weights(source, found.changed, found.asked, found.table_tags)
 
-    def prepare(self, signature: LoadedSignature) -> None:
+    def prepare(self, signature: LoadedSignature, weights: Weights) -> None:
         """Have TensorFlow optimize a signature now, and not at its first request."""
-        self._runners[signature].prepare()
+        self._runners[signature].prepare(weights)
 
     def run(
         self, signature: LoadedSignature, weights: Weights, requests: Sequence[Tensors]
@@ -150,6 +163,20 @@ class Engine:
         finally:
             self._writing.release()
 
+    def _difference(self, source: StoredRevision) -> _Difference:
+        placement = self._placement
+        differing = (name for name, tag in self._resident.items() if source.tag_of(name) != tag)
+        changed = placement.always_passed.union(differing)
+        # A mutable table holds what it did at the load, and not what was imported.
+        tables = (source.tables.changed | self._tables_changed_at_load) - placement.baked_tables
+        asked = [Asked(name, is_table=True) for name in tables]
+        asked += (
+            Asked(name, is_table=False)
+            for name in placement.growable & changed
+            if source.variables[name].nbytes >= FEWEST_GATHERED_BYTES
+        )
+        return _Difference(changed, frozenset(asked), _table_tags(source, tables))
+
     def _attempt(
         self, signature: LoadedSignature, head: Head, inputs: Tensors
     ) -> tuple[Tensors, list[Operation]]:
@@ -184,6 +211,11 @@ class Engine:
         return DeadlineExceededError(
             f"signature {signature.name!r} took over {self._timeout:g} s, and nothing was written"
         )
+
+
+def _table_tags(source: StoredRevision, tables: frozenset[str]) -> tuple[str, ...]:
+    stored = sorted(name for name in source.variables.hidden if shown_name(name) in tables)
+    return tuple(f"{name}@{source.tag_of(name)}" for name in stored)
 
 
 def _refused(signature: LoadedSignature) -> UnimplementedError:

@@ -10,8 +10,9 @@ from ..loader.tensorflow import startup
 from ..loader.tensorflow.dataflow import Dataflow
 from ..loader.tensorflow.restore_op import RestoreTarget, node_name, restore_targets
 from ..loader.tensorflow.saved_model import graph_file
-from ..tensor import PermissionDeniedError, Source, TensorSpec
+from ..tensor import Attachment, PermissionDeniedError, Source, TensorSpec
 from ..tensor.notices import some_of
+from ..tensor.tables.layout import Table
 from ._adapt import adapt
 from ._cost import cost_follows_shapes
 from ._effects import Effects, GraphEffects
@@ -21,6 +22,7 @@ from ._placement import (
     Placement,
     held_by,
     opened_by_name,
+    table_handles,
     too_large_to_hold,
 )
 from ._redirect import Redirector
@@ -31,16 +33,18 @@ from ._tensorflow import lacks, tensorflow
 
 
 class Graph:
-    """The meta graph of `source`. With `screen`, ops that leave the process are refused.
+    """The meta graph of `source` in `files`. With `screen`, ops that leave the process are refused.
 
     `targets` are the nodes of each variable. `assets` maps a tensor to the file whose path it is
     fed while loading. `nodes_of` has the top-level nodes that each signature runs, and `gathered`
-    those among them that a `redirector` can replace. A Session uses it on one thread while it
+    the variables and tables among them that a `redirector` can replace.
+    A Session uses it on one thread while it
     loads, and then keeps only what redirections need.
     """
 
-    def __init__(self, source: Source, *, screen: bool) -> None:
-        self.meta = _meta_graph(source)
+    def __init__(self, source: Source, files: Mapping[str, Attachment], *, screen: bool) -> None:
+        self.files = files
+        self.meta = _meta_graph(source, files)
         adapt(self.meta.graph_def)
         self.assets = startup.assets(self.meta)
         self.init_ops = startup.init_ops(self.meta)
@@ -113,19 +117,15 @@ class Graph:
 
     def _gathered(self, signature: str, source: Source) -> frozenset[str]:
         nodes, writes = self.nodes_of[signature], self._writes(signature)
-        large = [
+        handles = [
             target.node
             for name, targets in self.targets.items()
-            if source.variables[name].nbytes >= FEWEST_GATHERED_BYTES
-            and source.variables[name].dtype.kind != "quantized"
-            and name not in writes
+            if source.variables[name].dtype.kind != "quantized" and name not in writes
             for target in targets
-            if target.node in nodes
+            if target.node in nodes and source.variables[name].shape
         ]
-        if not large:
-            return frozenset()
         fetches = list(self._fetches[signature].values())
-        return frozenset(self.redirector.possible(nodes, fetches, large))
+        return frozenset(self.redirector.possible(nodes, fetches, handles + table_handles(nodes)))
 
     def _place(self, source: Source, initializing: Effects) -> Placement:
         targets = self.targets
@@ -145,12 +145,30 @@ class Graph:
         passable = used - always_passed - fixed
         # Only the graph's own restore op knows where these go.
         custom = {n for n, info in source.variables.items() if info.in_graph and n not in targets}
+        if custom:
+            custom -= {name for table in _changeable(source) for name in table.variables}
+        small = {name for name in used if source.variables[name].nbytes < FEWEST_GATHERED_BYTES}
         return Placement(
             resident=passable | fixed | at_start,
             always_passed=always_passed,
             passable=passable,
             baked=(at_start | out_of_reach | custom) - books,
+            growable=held_by(gathered, targets) & small,
+            baked_tables=self._baked_tables(source, initializing),
         )
+
+    def _baked_tables(self, source: Source, initializing: Effects) -> frozenset[str]:
+        """Reading the tables takes time and memory, so the usual graph is told without that."""
+        stuck = {
+            handle
+            for name, nodes in self.nodes_of.items()
+            for handle in table_handles(nodes)
+            if handle not in self.gathered[name] and not self._effects[name].tables
+        }
+        if any(op.startswith(("LookupTableFind", "LookupTableSize")) for op in initializing.ops):
+            stuck.update(table_handles(ancestors(self.nodes, self.init_ops, self.assets)))
+        tables = _changeable(source) if stuck else []
+        return frozenset(table.name for table in tables if stuck.intersection(table.nodes))
 
     def _loaded(self, name: str, graph: Any) -> LoadedSignature:
         signature, effects = self._signatures[name], self._effects[name]
@@ -204,10 +222,14 @@ class Graph:
         return None
 
 
-def _meta_graph(source: Source) -> Any:
+def _changeable(source: Source) -> list[Table]:
+    return [t for t in source.tables.declared.values() if not t.unreadable and not t.fixed]
+
+
+def _meta_graph(source: Source, files: Mapping[str, Attachment]) -> Any:
     name = str(graph_file(source))
     model = tensorflow("core.protobuf.saved_model_pb2").SavedModel()
-    data = bytes(contents(source.attachments[name]))
+    data = bytes(contents(files[name]))
     if name.endswith("txt"):
         text_format.Parse(data, model)
     else:

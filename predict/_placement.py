@@ -6,7 +6,7 @@ from typing import Any
 
 from ..loader.tensorflow.restore_op import RestoreTarget
 from ..tensor import VariableInfo
-from ._nodes import shared_name
+from ._nodes import RESOURCE, Node, shared_name
 
 FEWEST_GATHERED_BYTES = 1 << 20
 """A smaller variable is passed whole, which is quicker than calling back for its rows."""
@@ -23,13 +23,18 @@ class Placement:
     The session holds the `resident` ones, as the revision that it was loaded from has them.
     `always_passed` ones are arguments of every run, and `passable` ones of the runs whose revision
     has another value. The `baked` ones shape the session as it loads, so that other values of
-    those need another session.
+    those need another session. `growable` ones are small, and could be gathered from if they grew.
+
+    A changed table is answered by the store, except for the `baked_tables`, which some op uses in a
+    way that no callback can replace. A change to those needs a session on the edited graph.
     """
 
     resident: frozenset[str]
     always_passed: frozenset[str]
     passable: frozenset[str]
     baked: frozenset[str]
+    growable: frozenset[str]
+    baked_tables: frozenset[str]
 
 
 def held_by(nodes: Collection[str], targets: Targets) -> frozenset[str]:
@@ -37,6 +42,16 @@ def held_by(nodes: Collection[str], targets: Targets) -> frozenset[str]:
     return frozenset(
         name for name, listed in targets.items() if any(t.node in nodes for t in listed)
     )
+
+
+def table_handles(nodes: Mapping[str, Node]) -> list[str]:
+    """The nodes that may give a table. In a model that was saved again, that is a call."""
+    return [
+        name
+        for name, node in nodes.items()
+        if "HashTable" in node.op
+        or ("Tout" in node.attr and node.attr["Tout"].list.type == [RESOURCE])
+    ]
 
 
 def opened_by_name(graph_def: Any, targets: Targets) -> frozenset[str]:

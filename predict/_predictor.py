@@ -27,10 +27,10 @@ from ..tensor import (
 from ._batching import Batcher
 from ._engine import Engine
 from ._options import Options
-from ._runner import Weights
 from ._signature import DEFAULT_SIGNATURE, LoadedSignature, Tensors
 from ._tensorflow import forked_error
 from ._warmup import warm_up
+from ._weights import Weights
 
 T = TypeVar("T")
 
@@ -313,7 +313,7 @@ class Predictor:
             _log.info("warmed up %s/%d with %d requests", head.model, head.version, replayed)
         default = engine.signatures.get(DEFAULT_SIGNATURE)
         if default and not default.refusal:
-            engine.prepare(default)
+            engine.prepare(default, weights)
         return engine
 
     def _drop(self, slot: _Slot) -> None:

@@ -9,11 +9,12 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..loader.tensorflow.restore_op import node_name
 from ._callbacks import Question, become_callback
 from ._nodes import (
+    INT32,
     INT64,
     Node,
     Output,
@@ -24,6 +25,7 @@ from ._nodes import (
     output_of,
     rename_outputs,
 )
+from ._wrapping import UNWRAPPED_IDS
 
 _CALL = re.compile(r"(Stateful)?PartitionedCall")
 _BRANCH = re.compile(r"(Stateless)?(If|Case)")
@@ -32,18 +34,8 @@ _IGNORES_CONTENTS = ("VarIsInitializedOp", "DisableCopyOnRead")
 _MAX_DEPTH = 100  # Of calls within calls.
 
 
-class _Lookup(NamedTuple):
-    """An op on a table: what it asks, the attributes with its results' types, and their names."""
-
-    question: Question
-    type_attributes: tuple[str, ...]
-    results: tuple[str, ...]
-
-
-_LOOKUPS = {
-    "LookupTableFind": _Lookup("find", ("Tout",), ("values",)),
-    "LookupTableSize": _Lookup("size", (), ("size",)),
-}
+_LOOKUPS: dict[str, Question] = {"LookupTableFind": "find", "LookupTableSize": "size"}
+_RESULT_NAMES = {"find": "values", "size": "size"}
 
 
 @dataclass
@@ -188,7 +180,7 @@ class Redirector:
                 if node.op == "Identity":
                     edits.readers.add(node.name)
                     pending.append((node.name, 0))
-                elif at == 0 and (_gathers_rows(body, node) or node.op in _LOOKUPS):
+                elif at == 0 and _can_be_asked(body, node):
                     edits.askers.add(node.name)
                 else:
                     return False
@@ -283,25 +275,33 @@ class _Writing:
 
 def _ask_python(node: Node, writing: _Writing) -> None:
     ticket, *arguments = data_inputs(node)
-    lookup = _LOOKUPS.get(node.op.removesuffix("V2"))
-    if lookup is None:
-        types = [node.attr["Tindices"].type], [node.attr["Tparams"].type]
-        become_callback(node, "rows", [ticket, arguments[0]], *types)
-        return
-    if node.op.endswith("V2"):
-        read = add_node(writing.nodes, f"{node.name}/ticket", "ReadVariableOp", ticket, dtype=INT64)
-        ticket = f"{read.name}:value:0" if writing.in_function else read.name
-    takes = [node.attr["Tin"].type, node.attr["Tout"].type] if arguments else []
-    gives = [node.attr[key].type for key in lookup.type_attributes] or [INT64]
-    become_callback(node, lookup.question, [ticket, *arguments], takes, gives)
-    writing.old_results[node.name] = lookup.results[0]
+    question = _LOOKUPS.get(node.op.removesuffix("V2"))
+    if question:
+        if node.op.endswith("V2"):
+            name = f"{node.name}/ticket"
+            add_node(writing.nodes, name, "ReadVariableOp", ticket, dtype=INT64)
+            ticket = f"{name}:value:0" if writing.in_function else name
+        takes = [node.attr["Tin"].type, node.attr["Tout"].type] if arguments else []
+        become_callback(node, question, [ticket, *arguments], takes, takes[-1] if takes else INT64)
+        writing.old_results[node.name] = _RESULT_NAMES[question]
+    elif node.op == "Shape":
+        become_callback(node, "shape", [ticket], [], INT32)
+    else:
+        question, ids = "rows", arguments[0]
+        if UNWRAPPED_IDS in node.attr:  # That saves a callback for the shape.
+            question, ids = "wrapped_rows", node.attr[UNWRAPPED_IDS].s.decode()
+        takes, gives = [node.attr["Tindices"].type], node.attr["Tparams"].type
+        become_callback(node, question, [ticket, ids], takes, gives)
 
 
-def _gathers_rows(body: _Body, node: Node) -> bool:
+def _can_be_asked(body: _Body, node: Node) -> bool:
+    """Whether a callback can stand in for a node whose first input is a variable's value."""
     if node.op == "GatherV2":
         is_batched = "batch_dims" in node.attr and node.attr["batch_dims"].i
         return not is_batched and body.is_zero(node.input[2])
-    return node.op == "Gather"
+    if node.op == "Shape":
+        return "out_type" not in node.attr or node.attr["out_type"].type == INT32
+    return node.op == "Gather" or node.op in _LOOKUPS
 
 
 def _function_attributes(node: Node) -> Iterator[tuple[str, Any]]:

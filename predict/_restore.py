@@ -13,10 +13,10 @@ from ..tensor.selection import Selection
 from ..tensor.variables import Variables
 
 
-def write_assets(source: Source, names: Collection[str], folder: Path) -> None:
+def write_assets(files: Mapping[str, Attachment], names: Collection[str], folder: Path) -> None:
     """An asset is a file or a folder. One that is missing fails only the op that opens it."""
     wanted = {Path("assets", name) for name in names}
-    for name, attachment in source.attachments.items():
+    for name, attachment in files.items():
         path = Path(name)
         if ".." not in path.parts and not wanted.isdisjoint([path, *path.parents]):
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -36,9 +36,11 @@ class _Hollowed(Source):
     def __init__(self, source: Source, hollow: Collection[str]) -> None:
         self._source = source
         self.format, self.tags = source.format, source.tags
+        # As far as the export can tell, the graph needs no edit.
+        infos = [replace(info, resized=False) for info in source.variables.values()]
         self._variables = Variables(
-            replace(info, shape=(0, *info.shape[1:])) if name in hollow else info
-            for name, info in source.variables.items()
+            replace(info, shape=(0, *info.shape[1:])) if info.name in hollow else info
+            for info in infos
         )
 
     @property

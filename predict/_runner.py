@@ -4,29 +4,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..loader.tensorflow.restore_op import RestoreTarget
-from ..tensor import DType, Source
 from ..tensor.dtypes import Array
-from ._callbacks import Ticket, WouldWaitError
+from ..tensor.selection import WHOLE
+from ..tensor.tables.layout import Table
+from ._callbacks import AtHand, TableTicket, Ticket, VariableTicket
 from ._signature import LoadedSignature, Tensors
-from ._tensorflow import is_op_error, run_error, tensorflow
+from ._tensorflow import from_tensorflow, is_op_error, run_error, to_tensorflow
+from ._weights import Passed, Weights
 
 
-class Weights(NamedTuple):
-    """A revision, and the names of what it has otherwise than the session."""
-
-    source: Source
-    changed: frozenset[str]
-
-
-class Argument(NamedTuple):
-    """What one of the graph's nodes is fed: a variable's value, or a ticket to ask about it."""
+class VariableArgument(NamedTuple):
+    """What the node `target` is fed: a variable's value, or a ticket to ask for its rows."""
 
     name: str
-    target: RestoreTarget | None
+    target: RestoreTarget
     is_ticket: bool
+
+
+Argument = VariableArgument | Table
+"""For a table, a ticket is fed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +36,7 @@ class Runner:
     """
 
     signature: LoadedSignature
-    passed: frozenset[str]
+    passed: Passed
     call: Callable[..., list[Any]]
     inputs: list[str]
     arguments: list[Argument]
@@ -50,9 +47,10 @@ class Runner:
     def run(self, weights: Weights, inputs: Tensors) -> Tensors:
         specs = self.signature.inputs
         given = [to_tensorflow(inputs[alias], specs[alias].dtype) for alias in self.inputs]
+        source = AtHand(weights.source, may_wait=self.may_wait)
         tickets: list[Ticket] = []
         try:
-            passed = [self._feed(argument, weights, tickets) for argument in self.arguments]
+            passed = [self._feed(a, source, weights.changed, tickets) for a in self.arguments]
             found = [*given, *self.call(*given, *passed)]
         except Exception as error:
             if not is_op_error(error):
@@ -68,28 +66,17 @@ class Runner:
                 ticket.close()
         return {alias: from_tensorflow(found[at]) for alias, at in self.outputs.items()}
 
-    def _feed(self, argument: Argument, weights: Weights, tickets: list[Ticket]) -> Array:
-        name, target, is_ticket = argument
-        source = weights.source
-        if is_ticket:
-            tickets.append(Ticket(source, name, target, may_wait=self.may_wait))
+    def _feed(
+        self, argument: Argument, source: AtHand, changed: frozenset[str], tickets: list[Ticket]
+    ) -> Array:
+        if isinstance(argument, Table):
+            tickets.append(TableTicket(source, argument))
             return tickets[-1].feed
-        value = source.peek(name) if name in weights.changed else self.resident[name]
-        if value is None:
-            if not self.may_wait:
-                raise WouldWaitError
-            value = source.read(name)
-        if target and target.slice:
+        name, target, is_ticket = argument
+        if is_ticket:
+            tickets.append(VariableTicket(source, name, target))
+            return tickets[-1].feed
+        value = source.part(name, WHOLE) if name in changed else self.resident[name]
+        if target.slice:
             value = value[target.slice]
         return to_tensorflow(value, source.variables[name].dtype)
-
-
-def to_tensorflow(value: Array, dtype: DType | None) -> Array:
-    if dtype and dtype.kind == "quantized":
-        return value.view(tensorflow().as_dtype(dtype.number).as_numpy_dtype)
-    return value
-
-
-def from_tensorflow(value: Any) -> Array:
-    array: Array = np.asarray(value, object if isinstance(value, bytes) else None)
-    return array.view(DType.of(array.dtype).numpy) if array.dtype.names else array

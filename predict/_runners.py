@@ -3,6 +3,8 @@
 An argument costs a few microseconds a run, and a new Runner up to seconds. So there are at most
 three: one that passes the least, one that passes everything, and one that passes all that has been
 seen to change. A revision that changes something new uses the second until the third is remade.
+
+Tables count only once they have changed, so the first change of each waits for a Runner.
 """
 
 import logging
@@ -16,14 +18,16 @@ from functools import partial
 
 from ..tensor import VarhouseError
 from ._callbacks import WouldWaitError
-from ._runner import Runner, Weights
+from ._runner import Runner, VariableArgument
 from ._session import Session
 from ._signature import LoadedSignature, Tensors
+from ._weights import Passed, Weights
 
 _log = logging.getLogger("varhouse")
 _QUICK_SECONDS = 0.0004  # About what handing a run to another thread and back costs.
 _STALL_SECONDS = 0.01
 _MAX_QUICK_SHAPES = 256
+_MAX_TABLE_STATES = 1024
 _NEEDLESS_ARGUMENTS = 8  # That a Runner may have before a closer one is worth making.
 _ARGUMENTS_PER_TICKET = 20  # What a callback costs.
 
@@ -51,24 +55,30 @@ class Runners:
         self._signature = signature
         self._background = background
         reads = signature.reads.difference(signature.writes)
-        self._least = reads & session.placement.always_passed
-        self._most = self._least | (reads & session.placement.passable)
-        self._seen = self._least
+        self._least: Passed = reads & session.placement.always_passed
+        self._most: Passed = self._least | (reads & session.placement.passable)
+        self._seen: Passed = self._least
         self._may_be_quick = signature.has_steady_cost and not signature.writes
         self._ways: tuple[_Way, ...] = ()  # Fewest arguments first. Replaced, never changed.
+        # The first lookup in a table's new state may have to index it, which is no quick run.
+        self._indexed: set[tuple[str, ...]] = set()
         self._making = threading.Lock()
         self._improving = threading.Lock()  # Held from a job's submission to its end.
 
-    def prepare(self) -> None:
+    def prepare(self, weights: Weights) -> None:
         """Have TensorFlow optimize the signature now, and not at its first request."""
-        self._way_for(self._least)
+        self._way_for(self._needed(weights), weights)
 
     def run(self, weights: Weights, requests: Sequence[Tensors]) -> list[Tensors]:
-        needed = weights.changed & self._most
-        way = self._way_for(needed)
+        needed = self._needed(weights)
+        way = self._way_for(needed, weights)
         start = time.perf_counter()
         outputs = [way.runner.run(weights, inputs) for inputs in requests]
-        is_quick = self._may_be_quick and time.perf_counter() - start < _QUICK_SECONDS
+        took = time.perf_counter() - start
+        if len(self._indexed) >= _MAX_TABLE_STATES:
+            self._indexed = set()
+        self._indexed.add(weights.table_tags)
+        is_quick = self._may_be_quick and took < _QUICK_SECONDS
         if is_quick and len(way.quick_shapes) < _MAX_QUICK_SHAPES:
             shapes = _shapes(requests)
             way.quick_shapes[shapes] = max(way.quick_shapes.get(shapes, 0), _text_bytes(requests))
@@ -77,9 +87,11 @@ class Runners:
 
     def run_if_quick(self, weights: Weights, requests: Sequence[Tensors]) -> list[Tensors] | None:
         """Like `run`, if that takes no waiting and has been seen to take next to no time."""
-        needed = weights.changed & self._most
+        needed = self._needed(weights)
         way = self._ready_for(needed)
         if way is None or way.quick is None or not self._may_be_quick:
+            return None
+        if weights.table_tags not in self._indexed:
             return None
         if _text_bytes(requests) > way.quick_shapes.get(_shapes(requests), -1):
             return None
@@ -94,34 +106,36 @@ class Runners:
         self._improve(way, needed, weights, requests[0])
         return outputs
 
-    def _ready_for(self, needed: frozenset[str]) -> _Way | None:
+    def _ready_for(self, needed: Passed) -> _Way | None:
         for way in self._ways:
             if needed <= way.runner.passed:
                 return way
         return None
 
-    def _way_for(self, needed: frozenset[str]) -> _Way:
+    def _needed(self, weights: Weights) -> Passed:
+        needed: Passed = self._most & weights.changed
+        return needed | weights.asked if weights.asked else needed
+
+    def _way_for(self, needed: Passed, weights: Weights) -> _Way:
         way = self._ready_for(needed)
         if way is None:
             with self._making:
                 way = self._ready_for(needed)
                 if way is None:
+                    self._most |= needed
                     passed = self._least if needed == self._least else self._most
-                    way = self._keep(self._session.runner(self._signature, passed))
+                    way = self._keep(self._session.runner(self._signature, passed, weights.source))
         return way
 
     def _keep(self, runner: Runner) -> _Way:
         """Call with `_making` held."""
-        lasting = {self._least, self._most} - {runner.passed}
-        is_lasting = runner.passed in (self._least, self._most)
-        ways = [way for way in self._ways if is_lasting or way.runner.passed in lasting]
+        wanted = {self._least, self._most, self._seen} - {runner.passed}
+        ways = [way for way in self._ways if way.runner.passed in wanted]
         ways.append(_Way(runner))
         self._ways = tuple(sorted(ways, key=lambda way: len(way.runner.passed)))
         return ways[-1]
 
-    def _improve(
-        self, way: _Way, needed: frozenset[str], weights: Weights, inputs: Tensors
-    ) -> None:
+    def _improve(self, way: _Way, needed: Passed, weights: Weights, inputs: Tensors) -> None:
         """After a run, start on the Runner that later ones miss most, if any."""
         if not needed <= self._seen:
             self._seen |= needed
@@ -144,8 +158,10 @@ class Runners:
     def _is_wasteful(self, runner: Runner) -> bool:
         if len(runner.passed) == len(self._seen):
             return False
-        needless = (a for a in runner.arguments if a.name not in self._seen)
-        cost = sum(_ARGUMENTS_PER_TICKET if argument.is_ticket else 1 for argument in needless)
+        cost = 0
+        for argument in runner.arguments:
+            if isinstance(argument, VariableArgument) and argument.name not in self._seen:
+                cost += _ARGUMENTS_PER_TICKET if argument.is_ticket else 1
         return cost > _NEEDLESS_ARGUMENTS
 
     def _do(
@@ -158,22 +174,24 @@ class Runners:
         else:
             self._improving.release()
 
-    def _add(self, passed: frozenset[str], weights: Weights, inputs: Tensors) -> None:
-        runner = self._warm(self._session.runner(self._signature, passed), weights, inputs)
+    def _add(self, passed: Passed, weights: Weights, inputs: Tensors) -> None:
+        runner = self._session.runner(self._signature, passed, weights.source)
+        self._warm(runner, weights, inputs)
         with self._making:
             if all(way.runner.passed != passed for way in self._ways):
                 self._keep(runner)
 
     def _add_quick(self, way: _Way, weights: Weights, inputs: Tensors) -> None:
-        runner = self._session.runner(self._signature, way.runner.passed, on_this_thread=True)
-        way.quick = self._warm(runner, weights, inputs)
+        passed = way.runner.passed
+        runner = self._session.runner(self._signature, passed, weights.source, on_this_thread=True)
+        self._warm(runner, weights, inputs)
+        way.quick = runner
 
-    def _warm(self, runner: Runner, weights: Weights, inputs: Tensors) -> Runner:
+    def _warm(self, runner: Runner, weights: Weights, inputs: Tensors) -> None:
         """TensorFlow optimizes functions in their first run, so repeat a request that worked."""
         if not self._signature.leaves_process:
             with suppress(VarhouseError):  # Such as its revision having expired meanwhile.
                 replace(runner, may_wait=True).run(weights, inputs)
-        return runner
 
 
 def _shapes(requests: Sequence[Tensors]) -> Hashable:

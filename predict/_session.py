@@ -15,19 +15,22 @@ from typing import Any
 
 import numpy as np
 
+from ..loader.tensorflow.graph_edits import current_attachments
 from ..loader.tensorflow.restore_op import RestoreTarget, node_name
 from ..loader.tensorflow.saved_model import graph_file
 from ..tensor import FailedPreconditionError, Source, VarhouseError, VariableInfo
 from ..tensor.dtypes import Array
+from ..tensor.tables.layout import Table
 from ._graph import Graph
 from ._nodes import Output, add_fresh_variable, add_node, ancestors, output_of
 from ._options import Options
 from ._placement import FEWEST_GATHERED_BYTES
 from ._redirect import Redirection
 from ._restore import write_assets, write_checkpoint
-from ._runner import Argument, Runner, from_tensorflow, to_tensorflow
+from ._runner import Argument, Runner, VariableArgument
 from ._signature import LoadedSignature
-from ._tensorflow import load_error, tensorflow
+from ._tensorflow import from_tensorflow, load_error, tensorflow, to_tensorflow
+from ._weights import Asked, Passed
 
 _PREFIX = "varhouse"
 
@@ -58,21 +61,28 @@ class Session:
             raise load_error(error) from error
 
     def runner(
-        self, signature: LoadedSignature, passed: frozenset[str], *, on_this_thread: bool = False
+        self,
+        signature: LoadedSignature,
+        passed: Passed,
+        source: Source,
+        *,
+        on_this_thread: bool = False,
     ) -> Runner:
-        """Make a Runner, slowly: TensorFlow optimizes the graph, now and in the first run."""
-        nodes = self._nodes_of[signature.name]
-        used = [(n, t) for n in sorted(passed) for t in self._targets[n] if t.node in nodes]
-        gathered = self._gathered[signature.name].intersection(t.node for _, t in used)
-        redirection = self._redirection(signature, gathered)
+        """Make a Runner, slowly: TensorFlow optimizes the graph, now and in the first run.
+
+        `source` is any revision, for its tables' layout.
+        """
+        by_node = self._arguments(signature, passed, source)
+        asked = frozenset(n for n, a in by_node.items() if isinstance(a, Table) or a.is_ticket)
+        redirection = self._redirection(signature, asked)
         replaced: dict[Output, str] = dict(redirection.replaced) if redirection else {}
         arguments: dict[str, Argument] = {}
-        for name, target in used:
-            if redirection and target.node in gathered:
-                arguments[redirection.tickets[target.node]] = Argument(name, target, is_ticket=True)
+        for node, argument in by_node.items():
+            if redirection and node in asked:
+                arguments[redirection.tickets[node]] = argument
             else:
-                replaced[target.node, 0] = f"{_twin(target)}:0"
-                arguments[f"{_twin(target)}/value:0"] = Argument(name, target, is_ticket=False)
+                replaced[node, 0] = f"{_twin(node)}:0"
+                arguments[f"{_twin(node)}/value:0"] = argument
 
         # TensorFlow refuses a tensor that is named twice, or both fed and fetched.
         feeds = {tensor: alias for alias, tensor in signature.feeds.items()}
@@ -94,7 +104,7 @@ class Session:
 
     def read(self, info: VariableInfo, targets: Sequence[RestoreTarget]) -> Array:
         """A variable as the session holds it, through some of its nodes."""
-        fetches = tuple(f"{_twin(target)}/read:0" for target in targets)
+        fetches = tuple(f"{_twin(target.node)}/read:0" for target in targets)
         parts = [from_tensorflow(part) for part in self._kept_callable((), fetches, ())()]
         if not targets[0].slice:
             return parts[0]
@@ -106,7 +116,7 @@ class Session:
     def assign(self, values: Mapping[str, Array]) -> None:
         """Replace whole values. TensorFlow may share an array's memory, and never writes to it."""
         feeds = {
-            _twin(target): to_tensorflow(values[name][target.slice or ...], self._dtypes[name])
+            _twin(target.node): to_tensorflow(values[name][target.slice or ...], self._dtypes[name])
             for name in sorted(values)
             for target in self._targets[name]
         }
@@ -115,9 +125,29 @@ class Session:
             assignments = tuple(f"{twin}/assign" for twin in feeds)
             self._kept_callable(placeholders, (), assignments)(*feeds.values())
 
+    def _arguments(
+        self, signature: LoadedSignature, passed: Passed, source: Source
+    ) -> dict[str, Argument]:
+        """What each node that the signature runs is fed, of those that hold something `passed`."""
+        nodes, gathered = self._nodes_of[signature.name], self._gathered[signature.name]
+        found: dict[str, Argument] = {}
+        for name in sorted(item for item in passed if isinstance(item, str)):
+            is_large = name not in self.placement.growable or Asked(name, is_table=False) in passed
+            for target in self._targets[name]:
+                if target.node in nodes:
+                    is_ticket = is_large and target.node in gathered
+                    found[target.node] = VariableArgument(name, target, is_ticket)
+        for item in passed:
+            if isinstance(item, Asked) and item.is_table:
+                table = source.tables.declared[item.name]
+                found.update((node, table) for node in table.nodes if node in gathered)
+        return found
+
     def _load(self, source: Source, options: Options, screen: bool, folder: Path) -> None:
         tf = tensorflow()
-        graph = Graph(source, screen=screen)
+        graph = Graph(source, source.attachments, screen=screen)
+        if graph.placement.baked_tables & source.tables.changed:
+            graph = Graph(source, current_attachments(source), screen=screen)
         self.placement, self._targets = graph.placement, graph.targets
         self._dtypes = {name: source.variables[name].dtype for name in graph.targets}
         self._gathered = graph.gathered
@@ -148,7 +178,7 @@ class Session:
         self._fill(graph, source, folder)
 
     def _fill(self, graph: Graph, source: Source, folder: Path) -> None:
-        write_assets(source, graph.assets.values(), folder)
+        write_assets(graph.files, graph.assets.values(), folder)
         paths = {tensor: folder / "assets" / name for tensor, name in graph.assets.items()}
         if graph.needs_restore_op(source):
             hollow = {
@@ -226,13 +256,13 @@ class Session:
             raise load_error(error) from None
 
 
-def _twin(target: RestoreTarget) -> str:
-    return f"{_PREFIX}/{target.node}"
+def _twin(node: str) -> str:
+    return f"{_PREFIX}/{node}"
 
 
 def _add_twin(nodes: Any, target: RestoreTarget, dtype: int) -> None:
     """Add the twin of a variable's node, and nodes that read and assign the variable itself."""
-    twin, variable = _twin(target), target.node
+    twin, variable = _twin(target.node), target.node
     value = f"{twin}/value"
     if target.op == "VarHandleOp":
         add_fresh_variable(nodes, twin, dtype)

@@ -1,4 +1,4 @@
-"""TensorFlow, imported only when a graph is first needed, and its errors turned into ours."""
+"""TensorFlow, imported only when a graph is first needed; its arrays and errors as ours."""
 
 import gc
 import importlib
@@ -8,8 +8,11 @@ import threading
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from ..tensor import (
     DeadlineExceededError,
+    DType,
     FailedPreconditionError,
     InvalidArgumentError,
     ResourceExhaustedError,
@@ -17,6 +20,7 @@ from ..tensor import (
     UnimplementedError,
     VarhouseError,
 )
+from ..tensor.dtypes import Array
 
 _importing = threading.Lock()  # TensorFlow's circular imports break when two threads race.
 _imported_by: int | None = None  # A process.
@@ -54,6 +58,17 @@ def _import_once() -> None:
     _imported_by = os.getpid()
     importlib.import_module("tensorflow")
     gc.freeze()
+
+
+def to_tensorflow(value: Array, dtype: DType | None) -> Array:
+    if dtype and dtype.kind == "quantized":
+        return value.view(tensorflow().as_dtype(dtype.number).as_numpy_dtype)
+    return value
+
+
+def from_tensorflow(value: Any) -> Array:
+    array: Array = np.asarray(value, object if isinstance(value, bytes) else None)
+    return array.view(DType.of(array.dtype).numpy) if array.dtype.names else array
 
 
 def forked_error() -> UnavailableError:

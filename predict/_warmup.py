@@ -16,10 +16,10 @@ from ..tensor import (
 )
 from ._engine import Engine
 from ._examples import example_inputs, serialize_input
-from ._runner import Weights
 from ._schema import new_message
 from ._signature import LoadedSignature, Tensors
 from ._signature_def import input_array
+from ._weights import Weights
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 

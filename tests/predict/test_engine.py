@@ -90,7 +90,7 @@ def whole_reads(monkeypatch):
 
 @pytest.fixture
 def every_table_is_large(monkeypatch):
-    for module in ("_graph", "_session"):
+    for module in ("_engine", "_graph", "_session"):
         monkeypatch.setattr(f"varhouse.predict.{module}.FEWEST_GATHERED_BYTES", 100)
     monkeypatch.setattr("varhouse.predict._placement.MOST_RESIDENT_BYTES", 100)
 
