@@ -1,6 +1,7 @@
 """Peak memory of converting a checkpoint to safetensors with `varhouse export`.
 
 Usage: python benchmarks/convert_memory.py [--gigabytes 2] [--tensors 8] [--folder DIR]
+       [--transpose]
 
 TensorFlow writes the checkpoint and safetensors reads the result, each in a process of its own.
 Exits with status 1 unless the peak is below the largest tensor plus 100 MB.
@@ -29,6 +30,8 @@ tf.raw_ops.SaveV2(
 """
 VERIFY = """
 from safetensors import safe_open
+if "--transpose" in sys.argv:
+    make = lambda seed, make=make: make(seed).T
 with safe_open(f"{folder}/out.safetensors", "numpy") as file:
     assert sorted(file.keys()) == sorted(names)
     assert all(np.array_equal(file.get_tensor(name), make(seed)) for seed, name in enumerate(names))
@@ -49,6 +52,7 @@ def main():
     parser.add_argument("--gigabytes", type=float, default=2)
     parser.add_argument("--tensors", type=int, default=8)
     parser.add_argument("--folder", help="where to put the files, which take twice the size")
+    parser.add_argument("--transpose", action="store_true", help="also transpose each tensor")
     options = parser.parse_args()
     rows = int(options.gigabytes * 1e9 / options.tensors / 4000)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
@@ -56,8 +60,10 @@ def main():
         quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
         subprocess.run([sys.executable, "-c", MAKE + WRITE, *arguments], check=True, env=quiet)
         varhouse = str(Path(sys.executable).with_name("varhouse"))
-        peak, seconds = measure(varhouse, "export", f"{folder}/in", f"{folder}/out.safetensors")
-        subprocess.run([sys.executable, "-c", MAKE + VERIFY, *arguments], check=True)
+        edits = ["--transpose", "*=1,0"] if options.transpose else []
+        out = f"{folder}/out.safetensors"
+        peak, seconds = measure(varhouse, "export", f"{folder}/in", out, *edits)
+        subprocess.run([sys.executable, "-c", MAKE + VERIFY, *arguments, *edits], check=True)
     largest = rows * 4000
     print(f"largest tensor {largest / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB, {seconds:.1f} s")
     sys.exit(peak >= largest + 100e6)

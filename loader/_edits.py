@@ -1,6 +1,6 @@
 """A Source with an export's edits applied. Making one checks them all and reads no value."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -78,6 +78,18 @@ class Edited(Source):
 
     def was_set(self, name: str) -> bool:
         return self.origins[name].name in self._values
+
+    def alterations(self, originals: Iterable[VariableInfo]) -> Iterator[tuple[str, str]]:
+        """The name of each that is "left out", "cast" or "renamed", with that word."""
+        after = {origin.name: self._variables[name] for name, origin in self.origins.items()}
+        for origin in originals:
+            info = after.get(origin.name)
+            if info is None:
+                yield origin.name, "left out"
+            elif info.dtype is not origin.dtype:
+                yield origin.name, "cast"
+            elif info.name != origin.name:
+                yield origin.name, "renamed"
 
     def pieces(self, name: str) -> Iterator[Array]:
         """Unlike other sources', these pieces keep their length from before a cast."""

@@ -37,16 +37,11 @@ def original(source: Source, path: Path) -> FileSource:
 
 def problems(source: FileSource, edited: Edited, changed: Collection[str]) -> Problems:
     """The edits that a copy cannot hold."""
-    found: Problems = []
-    after = {origin.name: edited.variables[name] for name, origin in edited.origins.items()}
-    for name, origin in source.variables.items():
-        info = after.get(name)
-        if not info or (info.name, info.dtype) != (name, origin.dtype):
-            edit = "left out" if not info else "renamed" if info.dtype is origin.dtype else "cast"
-            remedy = "export to .safetensors or .npz instead"
-            found.append(
-                (name, f"the file's own format needs it, so it cannot be {edit}; {remedy}")
-            )
+    remedy = "export to .safetensors or .npz instead"
+    found = [
+        (name, f"the file's own format needs it, so it cannot be {edit}; {remedy}")
+        for name, edit in edited.alterations(source.variables.values())
+    ]
     if source.format == "tflite":
         return found + _tflite_writer.problems(source, changed)
     from .keras import writer

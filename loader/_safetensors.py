@@ -51,7 +51,7 @@ def _read_shard(file: File, found: Contents) -> None:
                 raise TypeError
     except (InvalidArgumentError, DataLossError):
         raise
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise DataLossError(f"{file.name} is damaged: its header does not parse") from None
     if file.size > 8 + size + end:
         raise DataLossError(f"{file.name} is damaged: bytes follow its last tensor")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 import numpy.typing as npt
 
@@ -29,7 +29,6 @@ from . import _own_format
 from ._edits import Edited, Problems
 from ._formats import WRITTEN
 from ._open import open as open_model
-from ._plan import Plan, Request, plan
 from ._source import FileSource
 from .output import check_not_input, staging
 from .tensorflow.bundle import shard_path
@@ -41,6 +40,9 @@ from .tensorflow.model_writer import (
     saved_model_layout,
 )
 from .tensorflow.saved_model import graph_file
+
+if TYPE_CHECKING:  # Only an export waits for the conversions to be imported.
+    from ._plan import Plan, Request
 
 Format = Literal[
     "saved_model",
@@ -125,6 +127,8 @@ def save(
 
     With `set_from`, `only`, `skip` and `rename` choose and pair its values instead, as in a push.
     """
+    from ._plan import Request
+
     if layout not in (None, "pytorch"):
         raise InvalidArgumentError(f"unknown layout {layout!r}; use pytorch")
     source, path = as_source(source), Path(out)
@@ -155,6 +159,8 @@ def save(
 
 def archive(source: Source) -> Iterator[Buffer]:
     """Stream a tar of the model as `save` would write its folder. `open` reads it back."""
+    from ._plan import Request
+
     return _tar(source, _checked(source, Request(), "tar", None).output)
 
 
@@ -198,7 +204,11 @@ def _format_for(source: Source, path: Path, format: Format | None, keep_format: 
     )
 
 
-def _checked(source: Source, request: Request, format: Format, progress: Progress | None) -> Plan:
+def _checked(
+    source: Source, request: "Request", format: Format, progress: Progress | None
+) -> "Plan":
+    from ._plan import plan
+
     with_graph = format in ("saved_model", "tar") and bool(graph_file(source))
     is_copy = format in _own_format.FORMATS
     if request.converts and (with_graph or is_copy):
@@ -250,7 +260,7 @@ def _foreign_dtypes(output: Edited) -> Problems:
     ]
 
 
-def _check_set_is_read(source: Source, done: Plan) -> Problems:
+def _check_set_is_read(source: Source, done: "Plan") -> Problems:
     """Warn of new values that the graph would not read, and return those that it has copies of."""
     unread = source.graph.unread if done.changed and source.graph is not None else ()
     given = [name for name in done.changed if name in unread and name in done.output]
@@ -283,7 +293,7 @@ def _tar(source: Source, edited: Edited) -> Iterator[Buffer]:
     return filter(len, tar_chunks(_folder_layout(source, edited)))
 
 
-def _write(source: Source, done: Plan, path: Path, format: Format, prefix: str | None) -> None:
+def _write(source: Source, done: "Plan", path: Path, format: Format, prefix: str | None) -> None:
     edited = done.output
     with staging(path) as staged:
         if isinstance(source, FileSource) and format in _own_format.FORMATS:

@@ -30,8 +30,9 @@ _TELLING_WEIGHTS = {
     "moving_variance": "batch_normalization",
     "pointwise_kernel": "separable_conv{}d",
     "depthwise_kernel": "depthwise_conv{}d",
-    "gamma": "layer_or_group_normalization",
+    "beta": "layer_or_group_normalization",
 }
+_BY_GATES: dict[float, str] = {1: "simple_rnn", 3: "gru", 4: "lstm"}
 _KERNEL_OPERATIONS = {
     "MatMul": "dense",
     "BatchMatMulV2": "dense",
@@ -75,7 +76,7 @@ class Layer:
 
 
 def model_of(source: Source, infos: Iterable[VariableInfo] | None = None) -> Layer:
-    """The tree with all weights, or those among `infos`. An unnamed one is `#` and a number."""
+    """The tree with all weights, or those among `infos`."""
     config, separate = _configs(source)
     model = _configured(config, None) or Layer("", None)
     identities = source.structure.identities
@@ -93,11 +94,11 @@ def model_of(source: Source, infos: Iterable[VariableInfo] | None = None) -> Lay
         cell = _CELL.fullmatch(info.name.rpartition("/")[0].rpartition("/")[2])
         if cell and layer.kind in ("", "rnn") and layer.parent:
             layer.kind = cell[1]
-        is_named = identity.leaf and identity.leaf not in layer.weights
-        layer.weights[identity.leaf if is_named else f"#{len(layer.weights)}"] = info
+        leaf = identity.leaf or info.name.rpartition("/")[2]
+        layer.weights[f"#{len(layer.weights)}" if leaf in layer.weights else leaf] = info
     operations = cache(partial(kernel_operations, source))
     for layer in model.walk():
-        if not layer.kind and layer.parent:
+        if layer.parent and (not layer.kind or (layer.kind == "rnn" and not layer.options)):
             layer.kind = _kind_by_weights(layer, operations)
     return model
 
@@ -110,6 +111,11 @@ def _kind_by_weights(layer: Layer, operations: Callable[[], dict[str, set[str]]]
     sides = [name.partition("_")[0] for name in sorted(layer.children)]
     if sides == ["backward", "forward"]:
         return "bidirectional"
+    match layer.weights.get("recurrent_kernel"):
+        case VariableInfo(shape=(units, width)) if units:
+            return _BY_GATES.get(width / units, "")
+        case _:
+            pass
     for leaf, kind in _TELLING_WEIGHTS.items():
         if leaf in layer.weights:
             return kind.format(len(layer.weights[leaf].shape) - 2)

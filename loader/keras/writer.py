@@ -89,10 +89,12 @@ def _write_archive(
     archive = source.files.archives.get(folder)
     if archive and archive.head(2) == b"PK":  # Keep its members, their order and their dates.
         with reading(archive):
-            listed = [member for member in open_zip(archive).infolist() if not member.is_dir()]
+            listed = open_zip(archive).infolist()
     with zipfile.ZipFile(path, "x") as out, tempfile.TemporaryDirectory(dir=path.parent) as work:
         for member in listed:
             file = source.files[folder / member.filename.replace("\\", "/")]
+            if not file.path.is_file():  # A folder, or what macOS adds when it packs.
+                continue
             copy = zipfile.ZipInfo(member.filename, member.date_time)
             copy.compress_type, copy.external_attr = member.compress_type, member.external_attr
             copy.file_size = file.size  # So that zipfile knows whether it needs zip64.

@@ -64,7 +64,9 @@ class Porter:
         if any(info.dtype.kind != "float" for info in layer.weights.values()):
             raise UnportableError("it is quantized; add --dequantize")
         if not set(needed.split()) <= leaves <= set(f"{needed} {optional}".split()):
-            raise UnportableError("the weights chosen are not those of Keras's class")
+            raise UnportableError(
+                "the exported weights of its layer are not those of Keras's class"
+            )
         return {leaf: unread(self.source, info.name) for leaf, info in layer.weights.items()}
 
     def _dense(self, layer: Layer) -> Port:

@@ -10,7 +10,7 @@ from ..keras.layers import Layer, model_of
 from ._torch_modules import Port, Porter, UnportableError
 from .derived import Derived, Made
 
-_SPATIAL = re.compile(r"(?<!global_)(?:conv(?:olution)?|pooling|padding|cropping|sampling)(\d)d")
+_SPATIAL = re.compile(r"(?:conv(?:olution)?|pooling|padding|cropping|sampling)(\d)d")
 _LEAVES_MAPS = re.compile(r"flatten|reshape|global_.*|lstm|gru|(simple_)?rnn|bidirectional")
 
 
@@ -54,14 +54,8 @@ def to_pytorch(whole: Source, source: Source, transposed: Collection[str]) -> tu
             )
         for difference in port.differences:
             differences.setdefault(difference, []).append(name)
-    for layer, rank in maps.items():
-        if rank and layer.kind in ("flatten", "reshape") and layer.options:
-            order = ", ".join(map(str, (0, *range(2, rank + 2), 1)))
-            difference = (
-                "Keras takes feature maps with the channels last, and a Dense that follows "
-                f"expects that order: call x.permute({order}) before you {layer.kind}"
-            )
-            differences.setdefault(difference, []).append(_module_name(layer))
+    for layer, difference in _flattenings(maps):
+        differences.setdefault(difference, []).append(_module_name(layer))
     for difference, names in differences.items():
         warn(f"{some_of(names)}: {difference}")
     _warn_of_left(layout.left)
@@ -80,7 +74,9 @@ def _ports(
         inside = [info.name for info in _weights_in(layer)]
         if not inside:
             continue
-        why = "PyTorch has no module for its class" if layer.kind else "the file gives no class"
+        is_known = layer.kind and layer.parent
+        why = "its class has no port" if is_known else "the file does not tell its layer's class"
+        why += "; use --transpose and --rename"
         try:
             if any(name in transposed for name in inside):
                 port, why = None, "another weight of its layer is transposed by hand"
@@ -132,9 +128,28 @@ def _follow_maps(layer: Layer, rank: int, maps: dict[Layer, int]) -> int:
     return rank
 
 
+def _flattenings(maps: dict[Layer, int]) -> Iterator[tuple[Layer, str]]:
+    """The layers that take feature maps apart with the channels last."""
+
+    def has_channels_first(layer: Layer) -> bool:
+        return layer.options.get("data_format") == "channels_first"
+
+    are_first = any(has_channels_first(layer) and _SPATIAL.search(layer.kind) for layer in maps)
+    for layer, rank in maps.items():
+        # A Flatten that is told that the channels come first moves them last.
+        is_last = not are_first or has_channels_first(layer)
+        if rank and is_last and layer.kind in ("flatten", "reshape"):
+            order = ", ".join(map(str, (0, *range(2, rank + 2), 1)))
+            yield (
+                layer,
+                "Keras takes feature maps with the channels last, and a Dense that follows "
+                f"expects that order: call x.permute({order}) before you {layer.kind}",
+            )
+
+
 def _warn_of_left(left: dict[str, str]) -> None:
     by_reason: dict[str, list[str]] = {}
     for name, why in left.items():
         by_reason.setdefault(why, []).append(name)
     for why, names in by_reason.items():
-        warn(f"left {some_of(names)} as they are, since {why}; --transpose and --rename cover them")
+        warn(f"{some_of(names)}: left unported, since {why}")

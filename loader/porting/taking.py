@@ -42,6 +42,12 @@ def take_values(
             f"the files do not name {some_of(pairing.by_position)}, so their positions paired "
             "them; if the model's layers were reordered, use --rename"
         )
+    from_torch = [a.name for a, b in pairs if a.name.endswith(".weight") and "kernel" in b.name]
+    if from_torch:
+        warn(
+            f"{some_of(from_torch)}: if these come from PyTorch, their axes are in another order "
+            "than a kernel's; export them with --transpose first"
+        )
     changes: dict[str, Made] = {}
     for theirs, ours in pairs:
         if ours.name not in given and giver.digest(theirs.name) != target.digest(ours.name):

@@ -31,17 +31,12 @@ _PREFIX = "model.ckpt"
 
 def graph_problems(source: Source, edited: Edited) -> Problems:
     """The edits that the model's graph could not restore."""
-    problems: Problems = []
-    after = {origin.name: edited.variables[name] for name, origin in edited.origins.items()}
-    for origin in source.variables.values():
-        info = after.get(origin.name)
-        if origin.in_graph and (not info or (info.name, info.dtype) != (origin.name, origin.dtype)):
-            edit = "left out" if not info else "renamed" if info.dtype is origin.dtype else "cast"
-            remedy = "export to .ckpt, .safetensors, .h5 or .npz instead"
-            problems.append(
-                (origin.name, f"the graph restores it, so it cannot be {edit}; {remedy}")
-            )
-    return problems
+    restored = (info for info in source.variables.values() if info.in_graph)
+    remedy = "export to .ckpt, .safetensors, .h5 or .npz instead"
+    return [
+        (name, f"the graph restores it, so it cannot be {edit}; {remedy}")
+        for name, edit in edited.alterations(restored)
+    ]
 
 
 def key_problems(source: Source, edited: Edited) -> Problems:

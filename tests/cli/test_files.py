@@ -224,3 +224,21 @@ def test_progress_stays_out_of_a_pipe(tmp_path):
     loader.save({"a": np.zeros(40 << 20, np.uint8)}, tmp_path / "m")
     done = subprocess.run([COMMAND, "check", tmp_path / "m"], capture_output=True, check=True)
     assert done.stderr == b""
+
+
+def test_export_transposes_and_lists_what_a_layout_leaves(run):
+    assert run("export", "m.h5", "out.h5", "--transpose", "*/kernel=1,0")[0] == 0
+    assert_same(loader.open("out.h5")["head/kernel"], KERNEL.T)
+    status, *printed = run("export", "m.h5", "out.h5", "--transpose", "head/kernel")
+    assert (status, "expected GLOB=AXES" in "".join(printed)) == (2, True)
+    printed = run("export", "m.h5", "out.h5", "--layout", "pytorch")[1]
+    assert "Left as it is: head/kernel" in printed
+
+
+def test_statistics_of_the_others_are_listed_beside_a_damaged_variable(run):
+    loader.save({"bad": KERNEL, "good": KERNEL + 1}, "m.ckpt")
+    data = Path("m.ckpt.data-00000-of-00001")
+    data.write_bytes(b"x" + data.read_bytes()[1:])
+    status, *printed = run("ls", "m.ckpt", "--stats")
+    lines = "".join(printed).splitlines()
+    assert (status, lines[1].split()[-1], lines[2].split()[7:9]) == (2, "damaged", ["1", "6"])

@@ -4,16 +4,21 @@ VARHOUSE_FUZZ_ROUNDS makes the run longer.
 """
 
 import gzip
+import json
 import os
 import random
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
+from support.porting import TFJS_WEIGHTS, tfjs_model
 
 from varhouse import loader
-from varhouse.loader import _table
-from varhouse.tensor import VarhouseError
+from varhouse.loader.tensorflow import table
+from varhouse.tensor import MismatchError, VarhouseError
+
+pytestmark = pytest.mark.filterwarnings("ignore::varhouse.tensor.VarhouseWarning")
 
 ROUNDS = int(os.getenv("VARHOUSE_FUZZ_ROUNDS", "150"))
 
@@ -32,6 +37,8 @@ TARGETS = {
     "graph.pb": False,
     "graph.pbtxt": False,
     "m.tflite": False,
+    "sparse.tflite": False,
+    "js/model.json": False,
     "m.safetensors": False,
     "m.npz": False,
     "m.tar": True,
@@ -69,6 +76,13 @@ def originals(tf, every_dtype, samples, tf1_model, tf2_model, tmp_path_factory):
     tf.io.write_graph(function.graph, str(folder), "graph.pbtxt")
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
     (folder / "m.tflite").write_bytes(converter.convert())
+
+    pruned = np.float32(np.arange(256).reshape(16, 16) % 23 == 0)
+    function = tf.function(lambda x: x @ pruned).get_concrete_function(tf.TensorSpec([1, 16]))
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
+    converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY]
+    (folder / "sparse.tflite").write_bytes(converter.convert())
+    tfjs_model(folder / "js", TFJS_WEIGHTS)
     return folder
 
 
@@ -100,6 +114,11 @@ def read_everything(path, mmap):
             found[name] = info, array.tolist() if array.dtype == np.object_ else array.tobytes()
         for _ in loader.archive(source):
             pass
+        if source.format == "tflite":
+            numbers = {name: source[name] for name in source if source[name].dtype.kind == "f"}
+            with suppress(MismatchError):
+                loader.save(source, path.with_name("copy.tflite"), set=numbers)
+            loader.save(source, path.with_name("real.h5"), dequantize=True)
         return found
 
 
@@ -136,7 +155,38 @@ def test_damage_behind_a_matching_checksum_is_survived(originals, tmp_path, targ
         def __ne__(self, other):
             return False
 
-    mask = _table.mask
-    for module in ("_table", "_bundle", "_stored"):
+    mask = table.mask
+    for module in ("tensorflow.table", "tensorflow.bundle", "_stored"):
         monkeypatch.setattr(f"varhouse.loader.{module}.mask", lambda crc: MatchesAll(mask(crc)))
     fuzz(originals, tmp_path, target, is_checked=False)
+
+
+def places_in(value):
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
+        if "initializer" not in str(key):
+            yield value, key
+            if isinstance(item, dict | list):
+                yield from places_in(item)
+
+
+def test_a_wrong_config_is_converted_or_refused(keras, tmp_path):
+    L = keras.layers
+    ids = keras.Input((4,), dtype="int32")
+    x = L.Conv1DTranspose(2, 2)(L.Conv1D(2, 2)(L.Embedding(3, 2)(ids)))
+    x = L.Bidirectional(L.GRU(1, return_sequences=True))(L.BatchNormalization()(x))
+    x = L.GroupNormalization(1)(L.MultiHeadAttention(1, 2)(x, x))
+    model = keras.Model(ids, L.Dense(2)(L.Flatten()(L.EinsumDense("abc,cde->abde", (4, 1, 2))(x))))
+    model.quantize("int4")
+    model.save(tmp_path / "m", zipped=False)
+    text = (tmp_path / "m/config.json").read_text()
+    converted = 0
+    for seed in range(ROUNDS // 3):
+        rng, config = random.Random(seed), json.loads(text)
+        for holder, key in rng.sample(list(places_in(config)), 12):
+            holder[key] = rng.choice([None, 0, -1, 7, 1.5, "", "same", [], [0], [[1], 2], {}, True])
+        (tmp_path / "m/config.json").write_text(json.dumps(config))
+        with suppress(VarhouseError), loader.open(tmp_path / "m") as source:
+            loader.save(source, tmp_path / "out.npz", layout="pytorch", dequantize=True)
+            converted += 1
+    assert converted

@@ -1,5 +1,7 @@
 """Quantized and sparse weights, against the values that Keras and TFLite compute with."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from support.porting import interpret, randomised, tflite_file
@@ -16,6 +18,7 @@ def dequantized(path, **edits):
     return dict(np.load(path.parent / "real.npz"))
 
 
+@cache
 def quantized_model(keras, mode):
     L = keras.layers
     ids = keras.Input((3,), dtype="int32")
