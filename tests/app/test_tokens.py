@@ -56,7 +56,7 @@ def test_every_route_keeps_a_token_in_its_scope(server):
     walked = 0
     for route in server.app.routes:
         template = re.sub(r"{(?!model|label|version)\w+(:path)?}", "w", route.path)
-        if FOR_ANYONE.fullmatch(template) or template == "/v1/models":
+        if FOR_ANYONE.fullmatch(template) or template in ("/v1/models", "/v2/repository/index"):
             continue
         for method in route.methods - {"HEAD"}:
             walked += 1
@@ -80,6 +80,8 @@ def test_a_listing_has_only_what_the_token_reaches(server):
     assert list(listed("root")) == ["ranker", "search"]
     assert listed("team") == {"ranker": ["mine", "theirs"]}
     assert listed("tenant") == {"ranker": ["mine"]}
+    index = server.request("POST", "/v2/repository/index", headers=bearer("team")).json()
+    assert [line["name"] for line in index] == ["ranker"]
     assert server.request("GET", "/v1/models/ranker").status == 401
     assert server.request("GET", "/metrics", headers=bearer("root")).status == 200
 
