@@ -29,4 +29,6 @@ FROM variables AS predict
 ARG UID=10001
 USER 0
 RUN pip install --no-cache-dir --constraint /usr/src/varhouse/constraints.txt "/usr/src/varhouse[cluster,predict]"
+ENV VARHOUSE_GRPC_PORT=8500
+EXPOSE 8500 8501
 USER ${UID}:${UID}

@@ -1,4 +1,4 @@
-# Two replicas, on ports 8501 and 8502, that share PostgreSQL and MinIO.
+# Two replicas that share PostgreSQL and MinIO: HTTP on 8501 and 8502, gRPC on 8500 and 8503.
 name: varhouse-replicas
 
 x-replica: &replica
@@ -35,11 +35,13 @@ services:
   first:
     <<: *replica
     ports:
+      - 127.0.0.1:8500:8500
       - 127.0.0.1:8501:8501
 
   second:
     <<: *replica
     ports:
+      - 127.0.0.1:8503:8500
       - 127.0.0.1:8502:8501
 
   postgres:
@@ -57,7 +59,9 @@ services:
     restart: unless-stopped
 
   minio:
-    image: minio/minio:RELEASE.2025-01-20T14-49-07Z
+    # MinIO publishes no more images. Chainguard builds one, and offers no other tag for free.
+    image: ${MINIO_IMAGE:-cgr.dev/chainguard/minio:latest}
+    user: "0" # As in MinIO's own image, so that a volume which that wrote can be opened.
     # A folder is a bucket.
     entrypoint: [sh, -c, mkdir -p /data/varhouse && exec minio server /data]
     environment:

@@ -14,6 +14,7 @@ services:
       VARHOUSE_WRITE_TOKEN: ${VARHOUSE_WRITE_TOKEN:-}
       VARHOUSE_READ_TOKEN: ${VARHOUSE_READ_TOKEN:-}
     ports:
+      - 127.0.0.1:8500:8500 # gRPC
       - 127.0.0.1:8501:8501
     volumes:
       - data:/data

@@ -1,7 +1,7 @@
 """TensorFlow Serving's ModelService."""
 
 from ...loader.tensorflow.schema import Message
-from ..service import models
+from ..service import models, reloads
 from ..service.call import Call
 from ._methods import Methods
 from ._prediction_service import address_of
@@ -19,3 +19,9 @@ async def status(call: Call, request: Message, response: Message) -> None:
             state=found.state,
             status={"error_code": found.code, "error_message": message},
         )
+
+
+@methods.add("HandleReloadConfigRequest", reloads.reload_config)
+async def reload_config(call: Call, request: Message, response: Message) -> None:
+    await reloads.reload_config(call, request.config)
+    response.status.SetInParent()

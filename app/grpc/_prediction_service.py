@@ -130,6 +130,8 @@ async def multi_inference(call: Call, request: Message, response: Message) -> No
         _name_answer(result.model_spec, call, name)
         assert call.answered_at is not None
         call.revision, call.min_revision = call.answered_at.revision, None
+        if call.address.label is None:
+            call.address = Address(call.address.model, call.answered_at.version)
 
 
 def _tasks(request: Message) -> dict[str, str]:

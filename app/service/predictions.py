@@ -1,9 +1,11 @@
 """Actions that run and describe a version's signatures."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...loader.tensorflow.saved_model import graph_file, meta_graph
+from ...loader.tensorflow.schema import parse
 from ...predict import door
 from ...predict.door import LoadedSignature, Tensors
 from ...storage.records import Address, Commit, Committed, Head
@@ -13,6 +15,7 @@ from ...tensor import (
     NotFoundError,
     Signature,
     Source,
+    UnimplementedError,
 )
 from ...tensor.dtypes import Array
 from ._waiting import head_of, source_at
@@ -81,14 +84,22 @@ async def require_ready(call: Call) -> None:
 async def describe(call: Call, name: str) -> tuple[Signature, Collection[int]]:
     """One signature, and the versions of the model that are available."""
     head = await _servable(call)
-    signatures = (await source_at(call, head)).signatures
+    source = await source_at(call, head)
+    signatures = source.signatures
     if name not in signatures:
         raise InvalidArgumentError(
             f"model {head.model!r} has no signature {name!r}; choose with "
             f"signature_name among: {', '.join(signatures) or 'none'}"
         )
+    signature = signatures[name]
+    stated = parse("SignatureDef", (await _signature_defs_at(call, head))[name], name)
+    if not all(info.name for info in (*stated.inputs.values(), *stated.outputs.values())):
+        # A sparse or ragged tensor is served as its parts, whose dtypes only the graph knows.
+        with suppress(UnimplementedError):
+            loaded = (await call.service.predictor.engine(head, source)).signature(name)
+            signature = Signature(stated.method_name, loaded.inputs, loaded.outputs)
     versions = (info for model in await known_models(call, head.model) for info in model.versions)
-    return signatures[name], [info.version for info in versions if info.state == "AVAILABLE"]
+    return signature, [info.version for info in versions if info.state == "AVAILABLE"]
 
 
 @needs("read", is_for_all_scopes=True)
@@ -110,7 +121,10 @@ async def index(call: Call, *, only_ready: bool) -> list[dict[str, str]]:
 @needs("predict")
 async def signature_defs(call: Call) -> dict[str, bytes]:
     """TensorFlow's SignatureDefs by name, serialized."""
-    head = await _servable(call)
+    return await _signature_defs_at(call, await _servable(call))
+
+
+async def _signature_defs_at(call: Call, head: Head) -> dict[str, bytes]:
     described, key = call.service.signature_defs, (head.model, head.born)
     found = described.get(key)
     if found is None:

@@ -26,6 +26,8 @@ spec:
           ports:
             - name: http
               containerPort: 8501
+            - name: grpc
+              containerPort: 8500
           envFrom:
             - secretRef:
                 name: varhouse-tokens
@@ -34,6 +36,9 @@ spec:
           env:
             - name: VARHOUSE_MAX_BYTES_IN_FLIGHT
               value: 1GiB
+            # A Service balances connections and not calls, so have gRPC clients connect anew.
+            - name: VARHOUSE_GRPC_CHANNEL_ARGUMENTS
+              value: grpc.max_connection_age_ms=60000
             # Named, so that a pod without them fails and does not keep a store of its own.
             - name: VARHOUSE_CATALOG
               valueFrom:

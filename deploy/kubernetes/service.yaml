@@ -7,3 +7,7 @@ spec:
     - name: http
       port: 8501
       targetPort: http
+    - name: grpc
+      port: 8500
+      targetPort: grpc
+      appProtocol: kubernetes.io/h2c

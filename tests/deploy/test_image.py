@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import tritonclient.grpc as triton
 import trustme
 from support import missing
 from support.backends import free_port, minio, places, postgres  # noqa: F401
@@ -127,7 +128,12 @@ def test_the_second_target_predicts(image):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
     image.build("predict")
 
-    with container(image, VARHOUSE_WRITE_TOKEN="secret") as port:
+    assert image.env["VARHOUSE_GRPC_PORT"] == "8500"
+    grpc_port = str(free_port())
+
+    with container(image, VARHOUSE_WRITE_TOKEN="secret", VARHOUSE_GRPC_PORT=grpc_port) as port:
         url = f"http://127.0.0.1:{port}"
         Client(url, "secret").model("ranker").assign("head/bias", [-100.0])
+        with triton.InferenceServerClient(f"127.0.0.1:{grpc_port}") as client:
+            assert client.is_model_ready("ranker")
         assert Client(url).model("ranker").predict({"item": [3]})["score"] < 1e-9

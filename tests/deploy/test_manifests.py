@@ -38,11 +38,12 @@ def test_compose_builds_the_image_and_serves_the_example(name, count):
 
     assert len(ours) == count
     for service in ours:
-        build, env, (port,) = service["build"], service["environment"], service["ports"]
+        build, env, ports = service["build"], service["environment"], service["ports"]
         mounts = {volume["target"]: volume.get("source") for volume in service["volumes"]}
         assert Path(build["context"], build["dockerfile"]) == DEPLOY / "Dockerfile"
-        assert str(port["target"]) == dict(instructions(build["target"]))["EXPOSE"]
-        assert port["host_ip"] == "127.0.0.1"
+        exposed = dict(instructions(build["target"]))["EXPOSE"].split()
+        assert [str(port["target"]) for port in ports] == exposed
+        assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
         assert Path(mounts["/models"], env["MODEL_NAME"], "1", "saved_model.pb").exists()
         assert {name for name in env if name.startswith("VARHOUSE_")} <= VARIABLES
         assert int(service["stop_grace_period"].removesuffix("s")) > Settings().stop_seconds
@@ -90,7 +91,9 @@ def test_the_base_fits_the_image_and_the_restricted_standard(manifests):
 
     assert specs["Service"]["selector"] == labels
     assert specs["PodDisruptionBudget"]["selector"]["matchLabels"] == labels
-    assert server["ports"] == [{"name": "http", "containerPort": int(image["EXPOSE"])}]
+    ports = {port["name"]: port["containerPort"] for port in server["ports"]}
+    assert f"{ports['grpc']} {ports['http']}" == image["EXPOSE"]
+    assert {port["targetPort"]: port["port"] for port in specs["Service"]["ports"]} == ports
     assert {mount["mountPath"] for mount in server["volumeMounts"]} == {image["VOLUME"], "/tmp"}
     assert {variable["name"] for variable in server["env"]} <= VARIABLES
     assert pod["enableServiceLinks"] is False

@@ -152,6 +152,9 @@ def test_metadata_carries_the_revision_and_a_call_waits_for_one(stubs, upload, g
     assert waiting.result().outputs["y"].float_val == [5]
     assert dict(waiting.trailing_metadata()) == {"varhouse-version": "1", "varhouse-revision": "2"}
     assert stubs.predict(model.name, ONE, version_label="before")["y"] == [2]
+    assert stubs.predict(model.name, ONE, [("revision", "1")])["y"] == [2]
+    with fails("OUT_OF_RANGE"):
+        stubs.predict(model.name, ONE, [("revision", "3")])
     with fails("INVALID_ARGUMENT", "metadata revision"):
         stubs.predict(model.name, ONE, [("revision", "latest")])
 

@@ -1,5 +1,6 @@
 """What gRPC shares with HTTP, and its own flags."""
 
+import shutil
 import socket
 import tempfile
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support.grpc_clients import Stubs, fails, grpc_address, predict_request
 from support.servers import RECOMMENDER, InProcess, Server, eventually, free_port, settings_for
-from tensorflow_serving.apis import get_model_status_pb2
+from tensorflow_serving.apis import get_model_status_pb2, model_management_pb2
 
 from varhouse.app import create_app
 from varhouse.app.grpc._tensors import DeclaredTensor, fill_tensor_proto
@@ -67,6 +68,37 @@ def test_tokens_and_their_scopes_apply(serve, tmp_path):
             index(b"", 60, bearer("theirs"))
         health = health_pb2_grpc.HealthStub(stubs.channel)
         assert health.Check(health_pb2.HealthCheckRequest(), 60).status == 1
+
+
+def reload(stubs, metadata, **paths):
+    listed = [{"name": name, "base_path": str(path)} for name, path in paths.items()]
+    config = {"model_config_list": {"config": listed}}
+    request = model_management_pb2.ReloadConfigRequest(config=config)
+    return stubs.models.HandleReloadConfigRequest(request, 60, metadata)
+
+
+def test_an_admin_reloads_the_config_within_the_allowed_paths(serve, tmp_path):
+    allowed, admin = tmp_path / "models", bearer("secret")
+    shutil.copytree(RECOMMENDER / "1", allowed / "good" / "7")
+    (allowed / "broken" / "1").mkdir(parents=True)
+    (allowed / "broken" / "1" / "saved_model.pb").write_bytes(b"\x08")
+    with Stubs(serve(admin_token="secret", allowed_base_paths=[str(allowed)])) as stubs:
+        with fails("UNAUTHENTICATED", "admin role"):
+            reload(stubs, (), new=allowed / "good")
+        with fails("PERMISSION_DENIED", "allowed-base-paths"):
+            reload(stubs, admin, new=RECOMMENDER)
+        with fails("INVALID_ARGUMENT", "model_config_list"):
+            empty = model_management_pb2.ReloadConfigRequest()
+            stubs.models.HandleReloadConfigRequest(empty, 60, admin)
+        with fails("NOT_FOUND"):
+            status(stubs, "new")
+
+        assert reload(stubs, admin, new=allowed / "good").status.error_code == 0
+        assert (status(stubs, "new"), status(stubs, "m")) == (7, 1)
+
+        with fails("FAILED_PRECONDITION", "saved_model.pb"):
+            reload(stubs, admin, new=allowed / "good", other=allowed / "broken")
+        assert stubs.predict("new", ITEM).keys() == {"score"}
 
 
 def test_limits_apply_and_what_a_call_held_is_given_back(serve):

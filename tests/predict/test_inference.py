@@ -65,6 +65,12 @@ def test_config_and_index(client, upload):
     assert entry in client.get_model_repository_index()
 
 
+def test_metadata_names_the_parts_of_a_ragged_output(server, upload, graph):
+    url = f"/v2/models/{upload(graph('unusual_signatures')).name}?signature_name=ragged"
+    outputs = server.request("GET", url).json()["outputs"]
+    assert {o["name"]: o["datatype"] for o in outputs} == {"words": "BYTES", "words_1": "INT64"}
+
+
 def test_unknown_parameters_of_a_tensor_are_hints(server, zoo):
     hint = {"parameters": {"content_type": "np", "team": 7}}
     x = {"name": "x", "datatype": "FP32", "shape": [1], "data": [2]}
