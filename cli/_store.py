@@ -1,6 +1,9 @@
 """The commands that look after a store. They may run while a server uses it."""
 
+import os
 import sys
+from collections.abc import Generator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +16,7 @@ from ._options import json_option, together
 from ._output import counted, format_bytes, print_json, printable
 
 if TYPE_CHECKING:
-    from ..storage import Store
+    from ..storage.backend import Backend
 
 
 def _where(flag: str, *names: str, **details: Any) -> Any:
@@ -35,13 +38,21 @@ def commands() -> None:
     """Clean up, verify or back up a store."""
 
 
-def _open(folder: Path, catalog: str | None, objects: str | None, **options: Any) -> "Store":
-    from ..storage import Store
-    from ..storage._sqlite import CATALOG_FILE
+@contextmanager
+def _open(
+    folder: Path, catalog: str | None, objects: str | None, *, reading: bool = False, **options: Any
+) -> Generator["Backend"]:
+    """For `reading`, an embedded store may lie where nobody can write."""
+    from ..storage.backend import Backend, is_embedded, writable_stand_in
 
-    if not catalog and not (folder.expanduser() / CATALOG_FILE).exists():
+    folder = folder.expanduser()
+    if not catalog and not is_embedded(folder):
         raise NotFoundError(f"{folder} is no embedded store; name one with --store")
-    return Store.open(folder, catalog=catalog, objects=objects, gc_interval=None, **options)
+    with ExitStack() as held:
+        if reading and not catalog and not os.access(folder, os.W_OK):
+            folder = held.enter_context(writable_stand_in(folder))
+        store = Backend.open(folder, catalog=catalog, objects=objects, gc_interval=None, **options)
+        yield held.enter_context(closing(store))
 
 
 @commands.command()
@@ -52,7 +63,7 @@ def _open(folder: Path, catalog: str | None, objects: str | None, **options: Any
 def gc(as_json: bool, **options: Any) -> None:
     """Remove expired revisions, and the files that only they used."""
     with _open(**options) as store:
-        cleaned = store.gc()
+        cleaned = store.clean_up()
     if as_json:
         return print_json(asdict(cleaned))
     files = f"{counted(cleaned.files, 'file')} ({format_bytes(cleaned.file_bytes)})"
@@ -64,7 +75,7 @@ def gc(as_json: bool, **options: Any) -> None:
 @json_option
 def verify(as_json: bool, **options: Any) -> None:
     """Check every stored value and file against its digest."""
-    with _open(**options) as store:
+    with _open(**options, reading=True) as store:
         problems = store.verify()
     if as_json:
         print_json({"problems": problems})
@@ -82,25 +93,20 @@ def backup(destination: str, to_objects: str | None, **options: Any) -> None:
 
     DEST is a new folder, or postgresql://... of a new shared store.
     """
-    from tempfile import TemporaryDirectory
-
-    from ..storage import Store
+    from ..storage.backend import Backend
 
     if ("://" in destination) != bool(to_objects):
         raise InvalidArgumentError(
             "DEST is a folder, or a postgresql:// URL together with --to-objects s3://..."
         )
-    with _open(**options) as store, progress_bar("Copying", None) as progress:
+    with ExitStack() as held:
+        store = held.enter_context(_open(**options, reading=True))
         if to_objects:
             # On the store's disk, and where no other process's clean-up will take it.
-            scratch = store._catalog.files.scratch  # pyright: ignore[reportPrivateUsage]
-            with (
-                TemporaryDirectory(dir=scratch) as cache,
-                Store.open(
-                    cache, catalog=destination, objects=to_objects, gc_interval=None
-                ) as copy,
-            ):
-                store.backup(copy, progress=progress)
+            cache = held.enter_context(store.scratch_folder())
+            copy = Backend.open(cache, catalog=destination, objects=to_objects, gc_interval=None)
         else:
-            store.backup(destination, progress=progress)
+            copy = Backend.open(destination, gc_interval=None)
+        held.enter_context(closing(copy))
+        store.backup(copy, held.enter_context(progress_bar("Copying", None)))
     print("backed up")

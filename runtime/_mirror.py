@@ -203,14 +203,14 @@ class Mirror:
     def _apply(self, steps: list[Change]) -> None:
         for step in steps:
             self._changed_at[step.name] = step.revision
-            if step.delta:
-                self._values[step.name].apply(step.delta)
+            if step.delta and step.info:
+                self._values[step.name].apply(step.delta, step.info.shape)
             elif step.value is not None:
                 self._values[step.name] = SharedArray(read_only(step.value))
             else:
                 self._values.pop(step.name, None)
                 del self._changed_at[step.name]
-        self._variables = self._variables.updated({s.name: s.info for s in steps if not s.delta})
+        self._variables = self._variables.updated({s.name: s.info for s in steps})
 
 
 class _View(Source):

@@ -1,6 +1,6 @@
 """The versioned store: a catalog of revisions, and immutable files of values."""
 
-from ._cleanup import Cleaned
 from ._store import Store
+from .records import Cleaned
 
 __all__ = ["Cleaned", "Store"]

@@ -5,23 +5,32 @@ Every write to the store's files goes through these functions, so tests can fail
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
+import tempfile
 import weakref
 from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from ..tensor import ResourceExhaustedError, UnavailableError, VarhouseError
-from ..tensor.buffers import Buffer
+from ..tensor.buffers import Buffer, aligned_empty
 
 _MAP_FROM = 1 << 20  # The kernel allows about 65,000 mappings, so small files are read.
+_WAIT_FOR_EARLIER, _START_WRITING = 1, 2  # Flags of sync_file_range.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def failure(folder: Path, error: OSError) -> VarhouseError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ResourceExhaustedError(f"the disk of {folder} is full; free some space")
+    return UnavailableError(f"cannot use the store at {folder}: {error}")
 
 
 @contextmanager
@@ -32,11 +41,7 @@ def errors(folder: Path) -> Generator[None]:
     except VarhouseError:
         raise
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise ResourceExhaustedError(
-                f"the disk of {folder} is full; free some space"
-            ) from error
-        raise UnavailableError(f"cannot use the store at {folder}: {error}") from error
+        raise failure(folder, error) from error
 
 
 @contextmanager
@@ -56,6 +61,29 @@ def write(descriptor: int, data: Buffer, offset: int) -> None:
         view, offset = view[done:], offset + done
 
 
+def start_flush(descriptor: int, *, paced: bool) -> None:
+    """Have the disk begin on what was written, where the system can. This promises nothing.
+
+    If `paced`, wait first for what it had begun, so that others' syncs never queue behind much.
+    """
+    if hasattr(_libc, "sync_file_range"):
+        whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
+        flags = _START_WRITING | (_WAIT_FOR_EARLIER if paced else 0)
+        if (
+            _libc.sync_file_range(descriptor, *whole_file, flags)
+            and _last_error().errno == errno.EIO
+        ):
+            raise _last_error()  # A later sync would not report it again.
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Give a new file `size` zeros that really have room on the disk."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, size)
+    else:
+        write(descriptor, bytes(size), 0)
+
+
 def sync(path: Path) -> None:
     """Flush a file's bytes, or a folder's names."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -73,34 +101,32 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-@contextmanager
-def locked(path: Path, flags: int, *, shared: bool = False, wait: bool = True) -> Generator[bool]:
-    """Lock a file or folder until the block or the process ends. Yields whether that worked."""
-    mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
-    # A lock belongs to its descriptor, so a new one each time excludes threads too.
-    descriptor = os.open(path, flags, 0o666)
-    try:
-        try:
-            fcntl.flock(descriptor, mode)
-            taken = True
-        except BlockingIOError:
-            taken = False
-        yield taken
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
-        os.close(descriptor)
-
-
 def view(path: Path) -> memoryview:
-    """A file's bytes, read-only. The file must never change, though it may be removed."""
+    """A file's bytes, aligned and read-only. It must never change, but may be removed."""
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         if size < _MAP_FROM:
-            return memoryview(file.readall())
-        # Python's mmap would keep a descriptor open for each mapping.
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+            data = aligned_empty((size,), np.dtype(np.uint8)).data
+            return data[: file.readinto(data)].toreadonly()
+        return _map(file.fileno(), size, mmap.PROT_READ).toreadonly()
+
+
+def zeros(folder: Path, size: int) -> memoryview:
+    """Writable bytes in a nameless file, which the kernel keeps in memory only while it can."""
+    with errors(folder), tempfile.TemporaryFile(dir=folder) as file:
+        reserve(file.fileno(), size)  # On a full disk, touching a hole would kill the process.
+        return _map(file.fileno(), size, mmap.PROT_READ | mmap.PROT_WRITE)
+
+
+def _map(descriptor: int, size: int, protection: int) -> memoryview:
+    """Python's own mmap would keep a descriptor open for each mapping."""
+    address = _libc.mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+        raise _last_error()
     pages = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(pages, _libc.munmap, address, size).atexit = False
-    return memoryview(pages).cast("B").toreadonly()
+    return memoryview(pages).cast("B")
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

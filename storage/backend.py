@@ -1,27 +1,49 @@
 """The store's one door for the service and for predictions. Its records are in `records.py`."""
 
-# pyright: reportPrivateUsage=false
 import os
 import shutil
 from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from ..runtime import Changes, Model, ModelInfo, Revision, Snapshot
+from ..runtime import Changes, Event, Model, ModelInfo, Revision, Snapshot
+from ..runtime.machine import memory_limit
 from ..runtime.records import VersionState
-from ..tensor import Source, VarhouseError
+from ..runtime.registry import Registry
+from ..runtime.sharing import SharedSnapshot
+from ..tensor import AlreadyExistsError, Source
 from ..tensor.source import Progress
-from . import _disk, _import, _names
-from ._difference import difference, touched
-from ._feed import changes_since
-from ._log import expired
-from ._store import Store
-from ._version import StoredRevision
-from .records import Address, Arrival, Commit, Committed, Comparison, Head, Origin, Revert
+from ..tensor.variables import shown_name
+from . import _disk
+from ._opening import Opened, is_embedded, open_folder, window_of, writable_stand_in
+from .catalog import heads, listings
+from .catalog.waiters import Waiters
+from .commits import labels
+from .commits.group import Group, Rules
+from .commits.imports import Import
+from .commits.plans import conflicts
+from .commits.queue import Queues
+from .commits.receipts import Receipt
+from .commits.turn import Turn, Turns
+from .history.difference import difference, touched
+from .history.feed import History, changes_since
+from .history.revision import StoredRevision
+from .history.versions import Versions
+from .records import Address, Arrival, Cleaned, Committed, Comparison, Head, Origin, Write
+from .upkeep.backup import backup
+from .upkeep.cleanup import Janitor, clean_up
+from .upkeep.rewriter import Rewriter
+from .upkeep.verify import verify
+from .values.contents import Contents
+from .values.memory import Memory
 
-__all__ = ["Backend", "StoredRevision"]
+__all__ = ["MAX_CREATE_BYTES", "Backend", "StoredRevision", "is_embedded", "writable_stand_in"]
+
+MAX_CREATE_BYTES = 16 << 30
+_MEMORY_SHARE = 8  # Changed rows and whole copies get this part of the process's limit.
 
 
 class Backend:
@@ -31,31 +53,92 @@ class Backend:
     or has `cached` in its name never blocks. All others may wait for a disk or a network.
 
     A write waits in its model's queue and takes no thread meanwhile. Cancelling its future drops
-    it, unless it has begun.
+    it, unless it has begun. A forked child may go on using all of it.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._catalog = store, store._catalog
-        self.identity, self.folder = self._catalog.identity, self._catalog.folder
-        self.answers_at_once = self._catalog.db.is_local
-        self._writers = ThreadPoolExecutor(32, "varhouse-write")
+    def __init__(
+        self,
+        folder: Path,
+        opened: Opened,
+        rules: Rules,
+        gc_interval: float | None,
+        cache_bytes: int | None,
+    ) -> None:
+        """Use `Backend.open`."""
+        self.folder, self._rules = folder, rules
+        self._db, self._files, self.identity = opened
+        self.answers_at_once = self._db.is_local
+        memory = Memory(folder / "tmp", memory_limit() // _MEMORY_SHARE)
+        self._contents = Contents(self._db, self._files, memory)
+        self._rewriter = Rewriter(self._files)
+        self._versions = Versions(self._db, self.identity, self._contents, self._rewriter.adopt)
+        self._waiters = Waiters(self._db)
+        self._turns = Turns(self._db, self._waiters.wake)
+        new_group = partial(
+            Group, versions=self._versions, rules=rules, on_long_chain=self._rewriter.rewrite
+        )
+        self._queues = Queues(self._turns, self._files, new_group)
+        self._registry = Registry(cache_bytes)
+        self._clean_up = partial(clean_up, self._turns, self._files, self._versions)
+        self._janitor = Janitor(self._clean_up, gc_interval) if gc_interval else None
+        self._is_closing = False
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+    def open(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        catalog: str | None = None,
+        objects: str | None = None,
+        keep_revisions: int | None = None,
+        keep_seconds: float | None = None,
+        gc_interval: float | None = 60,
+        cache_bytes: int | None = None,
+        max_create_bytes: int = MAX_CREATE_BYTES,
+        max_cache_bytes: int | None = None,
+        require_finite: bool = False,
+    ) -> Self:
         """Takes the arguments of `Store.open`."""
-        return cls(Store.open(path, **options))
+        folder, window = Path(path).expanduser().absolute(), window_of(keep_revisions, keep_seconds)
+        opened = open_folder(folder, catalog, objects, window, max_cache_bytes)
+        return cls(
+            folder, opened, Rules(max_create_bytes, require_finite), gc_interval, cache_bytes
+        )
 
-    def close(self) -> None:
-        self._writers.shutdown(cancel_futures=True)
-        self._store.close()
+    def close(self, *, tidily: bool = False) -> None:
+        """Writes that have begun end first. If `tidily`, so does the upkeep that they call for."""
+        if self._is_closing:
+            return
+        self._is_closing = True
+        self._queues.close()
+        if self._janitor:
+            self._janitor.stop()
+        if tidily:
+            self._rewriter.finish()
+            if self._janitor and self._turns.has_written:
+                self._janitor.join()
+                self._janitor.clean_now()
+        self._registry.abandon()
+        self._rewriter.stop()
+        with _disk.errors(self.folder):
+            self._db.close()  # Which ends whatever still waits for it.
+        self._waiters.close()
+        self._rewriter.join()
+        if self._janitor:
+            self._janitor.join()
+        self._versions.forget()
+        self._files.close()
 
     def find(self, address: Address) -> Head | None:
         """The newest revision at `address`, if there is such a model, version or label."""
-        return self._catalog.find(address)
+        return heads.find(self._db.session(), address)
 
     def head(self, address: Address, revision: int | None = None) -> Head:
-        """The newest revision at `address`, or `revision`. The error says why there is none."""
-        return self._catalog.head(address, revision)
+        """The newest revision at `address`, or `revision`. The error says why there is none.
+
+        That must be a revision of the main line, or of the branch that is addressed.
+        """
+        return heads.head_at(self._db.session(), address, revision)
 
     def when(
         self, address: Address, is_wanted: Callable[[Head | None], bool]
@@ -65,119 +148,130 @@ class Backend:
         The store's own thread asks `is_wanted` soon, and again after each change of the model by
         any process, so it must be quick. If the catalog fails, so does the future.
         """
-        future: Future[Head | None] = Future()
-
-        def look(_: object = None) -> None:
-            with suppress(InvalidStateError):
-                try:
-                    head = self.find(address)
-                    if is_wanted(head):
-                        future.set_result(head)
-                except VarhouseError as error:
-                    future.set_exception(error)
-
-        subscription = ExitStack()
-        subscription.enter_context(self._catalog.signals.subscribe(address.model, look))
-        future.add_done_callback(lambda _: subscription.close())
-        self._writers.submit(look)
-        return future
+        return self._waiters.when(address, is_wanted)
 
     def wake(self, model: str) -> None:
         """Have the model's waiters asked again, as what they want has changed. Never blocks."""
-        self._catalog.signals.announce(model)
+        self._waiters.wake(model)
 
     def models(self, only: str | None = None) -> list[ModelInfo]:
-        return _names.list_models(self._catalog, only)
+        return listings.list_models(self._db.session(), only)
 
     def revisions(self, head: Head, *, before: int | None, limit: int) -> list[Revision]:
-        """The kept revisions up to `head`, newest first."""
-        before = head.revision + 1 if before is None else min(before, head.revision + 1)
-        return self.model(Address(head.model, head.version)).revisions(before=before, limit=limit)
+        """The kept revisions up to `head`, newest first. A branch has the main line's among its."""
+        return listings.list_revisions(self._db.session(), head, before, limit)
+
+    def events(self, model: str, *, before: int | None, limit: int) -> list[Event]:
+        """Newest first. They outlive the model."""
+        session = self._db.session()
+        if not listings.list_events(session, model, None, 1) and not self.models(model):
+            self.head(Address(model))
+        return listings.list_events(session, model, before, limit)
 
     def origins(self, model: str) -> dict[int, Origin]:
         """The versions that came from watched files."""
-        return _names.list_origins(self._catalog, model)
+        return listings.list_origins(self._db.session(), model)
 
     def source(self, head: Head) -> StoredRevision:
-        return self._catalog.open(head)
+        return self._versions.open(head)
 
     def cached_source(self, head: Head) -> StoredRevision | None:
         """The same, if that takes no work."""
-        return self._catalog.known(head)
+        return self._versions.known(head)
 
     def snapshot(self, source: StoredRevision) -> Snapshot:
         """Futures over a revision, which share their loads with all others of this store."""
-        return self._store._model(Address(source.model)).futures(source)
+        return SharedSnapshot(source, self._registry, (source.model, source.position.point.epoch))
 
-    def changes(self, head: Head, since: int, store: str | None) -> Changes:
-        """What leads to `head` from revision `since`, of which `store` was the history."""
-        return changes_since(self._catalog, head, since, store)
+    def changes(self, head: Head, since: int, store: str | None, api: int = 2) -> Changes:
+        """What leads to `head` from revision `since`, of which `store` was the history.
+
+        A caller of `api` 1 gets no tables, and whole values for changes that it does not know.
+        """
+        return changes_since(self._db.session(), self._versions, head, since, store, api)
 
     def history_of(self, head: Head) -> str:
-        """What a listing or a feed at `head` gives as its `store`. Never blocks."""
-        return self.identity
+        """What a listing or a feed at `head` gives as its `store`. Never blocks.
 
-    def compare(self, head: Head, *, after: str, limit: int) -> Comparison:
-        """What the revision changed, for up to `limit` variables whose names follow `after`."""
-        history = self.revisions(head, before=None, limit=2)
+        It also changes when a process first commits, so only a feed can tell that history broke.
+        """
+        return str(History.of(self.identity, head))
+
+    def compare(
+        self, head: Head, *, against: Head | None = None, after: str, limit: int
+    ) -> Comparison:
+        """What the revision changed, for up to `limit` variables whose names follow `after`.
+
+        That is since the nearest earlier one that is kept, or `against` another of its version.
+        """
+        session, history = self._db.session(), self.revisions(head, before=None, limit=2)
         if not history or history[0].revision != head.revision:
-            raise expired(head.model, head.revision)
-        previous = history[1].revision if history[1:] else None
-        old = self.source(head._replace(revision=previous)) if previous else None
-        new = self.source(head)
+            raise heads.expired(head.model, head.revision)
+        if not against and history[1:]:
+            against = heads.at_revision(session, head, history[1].revision)
+        old, new = self.source(against) if against else None, self.source(head)
         names = touched(old, new)
         rest = [name for name in names if name > after]
         page = [difference(old, new, name) for name in rest[:limit]]
         last = page[-1].name if len(page) < len(rest) else None
-        return Comparison(history[0], previous, len(names), page, last)
+        previous, parent = against.revision if against else None, heads.parent_of(session, head)
+        return Comparison(history[0], previous, len(names), page, last, parent)
 
-    def commit(self, address: Address, request: Commit | Revert) -> Future[Committed]:
+    def claims(self, head: Head) -> dict[str, bool]:
+        """What a branch has claimed, and for each whether the main line has changed it since."""
+        found: dict[str, bool] = {}
+        for name, has_changed in conflicts(self.source(head)).items():
+            found[shown_name(name)] = has_changed or found.get(shown_name(name), False)
+        return found
+
+    def commit(self, address: Address, request: Write) -> Future[Committed]:
         """The future ends once the revision is durable."""
-        model = self._store._model(address)
-        if isinstance(request, Revert):
-            return self._writers.submit(
-                model.restore,
-                *(request.revision, request.if_revision, request.message, request.idempotency_key),
-            )
-        check = request.precondition
-        return self._writers.submit(
-            model.apply,
-            request.operations,
-            *(request.if_revision, request.message, request.set_label, request.idempotency_key),
-            check and (lambda parent: check(parent.tag_of)),
-        )
+        return self._queues.commit(address, request)
 
     def require_unused_key(self, model: str, key: str) -> None:
         """Raise ConflictError if a write to the model has carried this idempotency key."""
-        self._store._model(Address(model)).receipt(key).find(self._catalog, model)
+        Receipt.of(Address(model), key).find(self._db.session())
 
     def set_label(
-        self, model: str, label: str, *, version: int | None, revision: int | None
+        self,
+        model: str,
+        label: str,
+        *,
+        version: int | None,
+        revision: int | None,
+        author: str | None = None,
     ) -> Future[Committed]:
-        return self._writers.submit(
-            _names.set_label, self._catalog, model, label, version, revision
+        return self._queues.run(
+            model, lambda t: labels.set_label(t, label, version, revision, author)
         )
 
-    def remove_label(self, model: str, label: str) -> Future[None]:
-        return self._writers.submit(_names.remove_label, self._catalog, model, label)
+    def branch(
+        self, model: str, label: str, *, version: int | None = None, author: str | None = None
+    ) -> Future[Committed]:
+        """Make `label` a branch of `version`, or of the highest, unless it is one already."""
+        return self._queues.run(model, lambda turn: labels.add_branch(turn, label, version, author))
+
+    def remove_label(self, model: str, label: str, *, author: str | None = None) -> Future[None]:
+        return self._queues.run(model, lambda turn: labels.remove_label(turn, label, author))
 
     def set_states(self, model: str, states: Mapping[int, VersionState]) -> Future[None]:
-        return self._writers.submit(_names.set_states, self._catalog, model, states)
+        return self._queues.run(model, lambda turn: labels.set_states(turn, states))
 
-    def delete(self, address: Address) -> Future[None]:
+    def delete(self, address: Address, *, author: str | None = None) -> Future[None]:
         """Remove a version that has no label, or a whole model."""
-        return self._writers.submit(_names.remove, self._catalog, address)
+
+        def delete(turn: Turn) -> None:
+            labels.remove(turn, address, author)
+            self._versions.forget(address.model, address.version)
+
+        return self._queues.run(address.model, delete)
 
     def import_version(
         self, address: Address, source: Source, arrival: Arrival, progress: Progress | None = None
     ) -> Committed:
         """Store `source` as a new version, which appears whole or not at all."""
-        receipt = None
-        if arrival.idempotency_key is not None:
-            model = self._store._model(Address(address.model))
-            receipt = model.receipt(arrival.idempotency_key, address.version, arrival.digest)
-        how = _import.Arrival(arrival.state, arrival.uploaded, arrival.stamp, receipt)
-        return _import.import_version(self._catalog, address, source, how, progress)
+        job = Import(address, source, arrival, progress, finite_only=self._rules.require_finite)
+        return job.run(self._turns, self._files, self._versions)
 
     @contextmanager
     def scratch_folder(self) -> Generator[Path]:
@@ -185,7 +279,7 @@ class Backend:
 
         Errors of the disk within the block become ours.
         """
-        with _disk.errors(self.folder), self._catalog.files.temporary() as unused:
+        with _disk.errors(self.folder), self._files.temporary() as unused:
             folder = unused.with_suffix(".upload")
             folder.mkdir()
             try:
@@ -193,6 +287,21 @@ class Backend:
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
+    def clean_up(self) -> Cleaned:
+        self._rewriter.finish()
+        return self._clean_up()
+
+    def verify(self) -> list[str]:
+        return verify(self._db.session(), self._contents)
+
+    def backup(self, destination: "Backend", progress: Progress | None = None) -> None:
+        if destination.identity == self.identity:
+            raise AlreadyExistsError("the destination is this very store; choose an empty one")
+        reading, writing = self._db.session(), destination._db.session()
+        backup(reading, self._contents, writing, destination._files, progress)
+
     def model(self, address: Address) -> Model:
         """The blocking handle that a `Store` gives its users."""
-        return self._store._model(address)
+        from ._model import StoredModel
+
+        return StoredModel(self, address)

@@ -22,19 +22,74 @@ class Address:
         check_address(self.model, self.version, self.label)
 
 
-class Head(NamedTuple):
-    """What an address means right now.
+MAIN = 0
+"""The main line's number. Each branch has another."""
 
-    `born` is the version's first revision, which tells apart imports that had the same number.
-    `pinned` says that a label holds `revision`, so it is read-only.
+
+class Point(NamedTuple):
+    """A revision of one history. After a restore, the same number comes with another epoch."""
+
+    revision: int
+    epoch: int
+
+
+class VersionId(NamedTuple):
+    """One import of a model. `born` is its first revision. A version's number may be used again."""
+
+    model: str
+    born: int
+    epoch: int
+
+    @property
+    def point(self) -> Point:
+        return Point(self.born, self.epoch)
+
+
+class Position(NamedTuple):
+    """Where the main line stands, and where a `line` does, which may be the main one."""
+
+    main: Point
+    line: int
+    own: Point
+
+    @property
+    def point(self) -> Point:
+        return max(self.main, self.own)
+
+
+class Head(NamedTuple):
+    """What an address means right now: a line of a version, at a revision.
+
+    `main` is where the main line stands, and `own` where the addressed `line` does. `pinned` says
+    that a label holds it there, so it is read-only.
     """
 
     model: str
     version: int
     born: int
-    revision: int
+    born_epoch: int
     state: VersionState
-    pinned: bool
+    main: Point
+    own: Point
+    line: int = MAIN
+    pinned: bool = False
+
+    @property
+    def position(self) -> Position:
+        return Position(self.main, self.line, self.own)
+
+    @property
+    def point(self) -> Point:
+        return max(self.main, self.own)
+
+    @property
+    def revision(self) -> int:
+        return max(self.main.revision, self.own.revision)
+
+    @property
+    def version_id(self) -> VersionId:
+        """The key for whatever is cached of the version, such as its graph."""
+        return VersionId(self.model, self.born, self.born_epoch)
 
 
 class Committed(NamedTuple):
@@ -47,7 +102,8 @@ class Commit:
     """Operations to apply in order, all or none. The fields are those of `Model.commit`.
 
     `precondition` is given `tag_of`, which has the parent revision's tag of each variable. It runs
-    on the model's own thread just before the operations, and refuses the commit by raising.
+    on the model's own thread just before the operations, and refuses the commit by raising. With
+    `branch_only`, it is a PermissionDeniedError if the address is then not a branch.
     """
 
     operations: Sequence[Operation]
@@ -56,6 +112,8 @@ class Commit:
     set_label: str | None = None
     idempotency_key: str | None = None
     precondition: Callable[[Callable[[str], str]], None] | None = None
+    author: str | None = None
+    branch_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +124,22 @@ class Revert:
     if_revision: int | None = None
     message: str = ""
     idempotency_key: str | None = None
+    author: str | None = None
+    branch_only: bool = False
+
+
+@dataclass(frozen=True)
+class Merge:
+    """A commit that gives the main line what the addressed branch has claimed."""
+
+    if_revision: int | None = None
+    message: str = ""
+    force: bool = False
+    idempotency_key: str | None = None
+    author: str | None = None
+
+
+Write = Commit | Revert | Merge
 
 
 @dataclass(frozen=True)
@@ -82,6 +156,7 @@ class Arrival:
     stamp: str | None = None
     idempotency_key: str | None = None
     digest: str = ""
+    author: str | None = None
 
 
 class Origin(NamedTuple):
@@ -94,12 +169,15 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Touched:
-    """One variable across two revisions. The counts are those of `diff`."""
+    """One variable across two revisions. The counts are those of `diff`.
+
+    It is just "written" if there is nothing to compare it with, or if it is a lookup table.
+    """
 
     name: str
     before: TensorSpec | None
     after: TensorSpec | None
-    kind: Literal["added", "removed", "changed", "reshaped", "retyped"]
+    kind: Literal["added", "removed", "changed", "reshaped", "retyped", "written"]
     elements_changed: int | None = None
     rows_changed: int | None = None
     max_error: float | None = None
@@ -112,7 +190,8 @@ class Comparison:
     """A revision beside the nearest earlier one that is kept, which is `previous`.
 
     `changed` counts the variables that were written between them, and `variables` is one page of
-    those. `next` is the name that the following page comes after.
+    those. `next` is the name that the following page comes after. `parent` is the revision
+    that it was committed on, kept or not; an import has none, nor a revision of format 1.
     """
 
     revision: Revision
@@ -120,6 +199,7 @@ class Comparison:
     changed: int
     variables: list[Touched]
     next: str | None
+    parent: int | None = None
 
 
 @dataclass(frozen=True)

@@ -108,13 +108,14 @@ class Selection:
             return np.searchsorted(rows, self.indices), ...
         first, *rest = self.axes(shape)
         picked = first if isinstance(first, int) else np.arange(first.start, first.stop, first.step)
-        return np.searchsorted(rows, picked), *map(_as_index, rest), ...
+        return np.searchsorted(rows, picked), *map(as_index, rest), ...
 
 
 WHOLE = Selection()
 
 
-def _as_index(axis: int | range) -> int | slice:
+def as_index(axis: int | range) -> int | slice:
+    """One of `Selection.axes`, as numpy takes it."""
     if isinstance(axis, int):
         return axis
     return slice(axis.start, axis.stop if axis.stop >= 0 else None, axis.step) if axis else slice(0)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import assert_same
 from support.servers import RECOMMENDER, Server, command, eventually
-from support.stores import contents, sql, table
+from support.stores import contents, inside, sql, table
 
 from varhouse import loader
 from varhouse.runtime import VersionInfo
@@ -147,7 +147,7 @@ def test_both_starting_on_one_model_import_it_once(place, replicas, tmp_path):
     store = place.open()
     waiting = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
 
-    with store._catalog.connect() as connection, store._catalog.db.lock(connection, "import-m"):
+    with inside(store)._db.session().locked("import-m", "the test"):
         servers = replicas(2, tmp_path / "m.npz", ready=False)
         eventually(lambda: sql(store, waiting) == [(2,)])  # Both have found it missing.
         assert [server.request("GET", "/readyz").status for server in servers] == [503, 503]

@@ -180,7 +180,7 @@ def test_after_clean_up_a_revision_is_compared_with_the_nearest_that_is_kept(tmp
             server.request("GET", f"/v1/models/{name}/diff").json() for name in ("pinned", "alone")
         )
     assert (pinned["previous"], kinds(pinned)) == (1, [("a", "changed", 8), ("b", "changed", 4)])
-    assert (alone["previous"], kinds(alone)) == (None, [("b", "added", None)])
+    assert (alone["previous"], kinds(alone)) == (None, [("b", "written", None)])
 
 
 @pytest.mark.parametrize("route", ["statistics", "heatmap", "non-finite"])

@@ -132,8 +132,9 @@ def test_after_clean_up_it_starts_over_and_reads_only_what_changed(tmp_path, val
             store.gc()
             awake.set()
 
-            assert_mirrors(mirror.wait(revision), model)
+            state = mirror.wait(revision)
             assert (mirror.resets, watched[1].log) == (1, [("table", None)])
+            assert_mirrors(state, model)
 
 
 def test_a_follower_that_is_slower_than_the_window_catches_up(tmp_path, values, caplog):

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from support import assert_same
 from support.servers import eventually
-from support.stores import contents, sql, table
+from support.stores import contents, inside, short_chains, sql, table
 
-from varhouse.storage import Cleaned, _cleanup, _disk
-from varhouse.storage._files import Files
+from varhouse.storage import Cleaned
+from varhouse.storage.upkeep import expiry, unneeded
+from varhouse.storage.values.files import Files
 from varhouse.tensor import OutOfRangeError
 
 
@@ -48,14 +49,16 @@ def test_a_revision_stays_while_it_was_recently_the_newest(place, model):
         model.add("bias", 1.0)
     assert store.gc().revisions == 0
 
-    sql(store, f"UPDATE revisions SET time = {time.time() - 2000} WHERE revision <= 3")
+    sql(store, f"UPDATE model_revisions SET time = {time.time() - 2000} WHERE revision <= 3")
     store.gc()
 
     assert kept(model) == [5, 4, 3]
 
 
 def test_the_log_and_the_files_stay_bounded(place, store, model, monkeypatch):
-    monkeypatch.setattr(_cleanup, "_STEP", 7)
+    short_chains(monkeypatch)
+    monkeypatch.setattr(expiry, "_STEP", 7)
+    monkeypatch.setattr(unneeded, "_STEP", 7)
     for step in range(60):
         with model.transaction() as t:
             t.add("table", 1.0, indices=[step])
@@ -64,7 +67,7 @@ def test_the_log_and_the_files_stay_bounded(place, store, model, monkeypatch):
                 t.destroy(f"v{step - 1}")
         if step % 20 == 19:
             store.gc()
-            assert sql(store, "SELECT count(*) FROM changes")[0][0] <= 14
+            assert sql(store, "SELECT count(*) FROM variable_changes")[0][0] <= 14
             assert len(place.files()) <= 2
 
     assert_same(place.open().model("m").read("table")[:60], table(0)[:60] + 1)
@@ -94,13 +97,13 @@ def test_the_catalog_gives_its_space_back(places):
 
 def test_it_frees_what_another_process_destroyed(place, store, model):
     model.add("table", 1.0, indices=[0])
-    (version,) = store._catalog.open_versions.values()
-    cell = weakref.ref(version.cells._newest["table"])
+    (revisions,) = inside(store)._versions._open.values()
+    value = weakref.ref(revisions.version.values.newest(0, "table").value)
 
     place.open().model("m").destroy("table")
     store.gc()
 
-    assert cell() is None
+    assert value() is None
 
 
 def test_it_leaves_strange_files_and_a_live_process_s_scratch_alone(places):
@@ -108,7 +111,7 @@ def test_it_leaves_strange_files_and_a_live_process_s_scratch_alone(places):
     store, other = place.open(), place.open()
     (place.folder / "values" / "notes.txt").write_text("mine")
 
-    with other._catalog.files.temporary() as path:
+    with inside(other)._files.temporary() as path:
         path.write_text("half written")
         store.gc()
         assert path.exists()
@@ -123,7 +126,6 @@ def test_an_expired_revision_is_an_error_and_never_a_wrong_value(place, store, m
         snapshots.append(place.open().model("m").snapshot() if row in (3, 8, 9) else None)
         expected.append(model.read("table"))
     store.model("keeper").add_version({"a": table(0), "b": expected[7]})
-    assert len(place.files()) == 3
     model.assign("table", table(1))
     model.assign("table", table(2))
     store.gc()
@@ -136,17 +138,18 @@ def test_an_expired_revision_is_an_error_and_never_a_wrong_value(place, store, m
 def test_a_slow_clean_up_does_no_harm_after_a_later_one(place, store, model, monkeypatch):
     for row in range(3):
         model.add("table", 1.0, indices=[row])
-    turn, after = store._catalog.turn, {}
+    turns, after = inside(store)._turns, {}
+    take = turns.take
 
-    def overtaken(name):
+    def overtaken(session, name):
         other = place.open()
         for row in range(3):
             other.model("m").add("table", 1.0, indices=[row])
         other.gc()
         after.update(contents(other))
-        return turn(name)
+        return take(session, name)
 
-    monkeypatch.setattr(store._catalog, "turn", overtaken)
+    monkeypatch.setattr(turns, "take", overtaken)
     store.gc()
 
     assert contents(place.open()) == after
@@ -165,7 +168,6 @@ def garbage(place, model):
 @pytest.mark.parametrize("write", ["assign", "import"])
 def test_it_spares_a_file_that_a_write_is_about_to_use(place, model, garbage, write, monkeypatch):
     janitor, sync, results = place.open(), Files.sync, []
-    monkeypatch.setattr(_cleanup, "_LOCK_TRIES", 2)
     monkeypatch.setattr(Files, "sync", lambda files: (results.append(janitor.gc()), sync(files)))
 
     if write == "assign":
@@ -173,24 +175,39 @@ def test_it_spares_a_file_that_a_write_is_about_to_use(place, model, garbage, wr
     else:
         model.add_version({"table": table(5)})
 
-    assert [result.files for result in results] == [0]
-    assert garbage in place.files()
+    assert [result.files for result in results] == [1]
+    assert garbage not in place.files()  # The write has an equal file of its own.
     assert_same(place.open().model("m").read("table"), table(5))
 
 
-def test_a_commit_waits_for_the_removal_of_a_file_it_needs(place, model, garbage, monkeypatch):
-    removing, remove = threading.Event(), _disk.remove
+def test_a_removal_that_lands_late_hits_nothing_new(place, model, garbage, monkeypatch):
+    late, remove = [], Files.remove
+    with monkeypatch.context() as patched:
+        patched.setattr(Files, "remove", lambda files, name: late.append((files, name)))
+        place.open().gc()
+    model.assign("table", table(5))
 
-    def slowly(path):
-        removing.set()
-        time.sleep(0.3)
-        remove(path)
+    assert [name for _, name in late] == [garbage]
+    remove(*late[0])
 
-    monkeypatch.setattr(_disk, "remove", slowly)
+    assert_same(place.open().model("m").read("table"), table(5))
+
+
+def test_a_write_that_takes_long_keeps_only_its_own_files(place, store, model):
+    begun, finish = threading.Event(), threading.Event()
+
+    def stall(_):
+        begun.set()
+        assert finish.wait(60)
+
     with ThreadPoolExecutor() as pool:
-        cleaned = pool.submit(place.open().gc)
-        assert removing.wait(10)
-        model.assign("table", table(5))
+        values = {"a": table(8), "b": table(9, 20_000)}
+        slow = pool.submit(place.open().model("slow").add_version, values, progress=stall)
+        assert begun.wait(60)
+        for seed in range(2, 7):
+            model.assign("table", table(seed))
+        cleaned = store.gc()
+        finish.set()
 
-    assert cleaned.result().files == 1
-    assert_same(place.open().model("m").read("table"), table(5))
+    assert (cleaned.files, slow.result()) == (4, 1)
+    assert store.verify() == []

@@ -1,12 +1,13 @@
 """Commits, history, deltas, and what readers see of them."""
 
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import assert_same
-from support.stores import assert_holds, contents, sql, table
+from support.stores import assert_holds, contents, inside, short_chains, sql, table
 
 from varhouse.tensor import (
     ConflictError,
@@ -20,13 +21,10 @@ from varhouse.tensor import (
 
 def stored_bytes(store, revision):
     """What a revision added to the log: bytes of deltas, and bytes of whole values."""
-    whole = "CASE WHEN base_revision = revision THEN base_size ELSE 0 END"
-    query = f"SELECT sum(delta_size), sum({whole}) FROM changes WHERE revision = {revision}"
+    query = (
+        f"SELECT sum(delta_size), sum(base_size) FROM variable_changes WHERE revision = {revision}"
+    )
     return tuple(sql(store, query)[0])
-
-
-def address(array):
-    return array.__array_interface__["data"][0]
 
 
 def test_one_bad_operation_rejects_the_whole_commit(store, model):
@@ -141,12 +139,16 @@ def test_values_are_compared_as_bytes(place, store):
     assert_same(place.open().model("m").read("x"), value)
 
 
-def test_a_long_chain_gets_a_new_base_and_every_revision_still_reads(place, store, model):
+def test_a_long_chain_gets_a_new_base_and_every_revision_still_reads(
+    place, store, model, monkeypatch
+):
+    short_chains(monkeypatch)
     expected = [table(0)]
     for row in range(30):
         model.add("table", 1.0, indices=[row])
         expected.append(expected[-1].copy())
         expected[-1][row] += 1
+        inside(store)._rewriter.finish()
 
     assert len(place.files()) == 4
     for reader in (model, place.open().model("m")):
@@ -165,24 +167,30 @@ def test_a_large_delta_goes_into_a_file(place, store):
     assert_same(place.open().model("m").read("table"), value)
 
 
-def test_an_update_reuses_the_buffer_unless_a_reader_holds_it(store):
-    model = store.model("m")
-    model.add_version({"table": table(0, 5000)})
+def test_an_update_costs_its_rows_whatever_readers_hold(store):
+    model, value = store.model("m"), table(0, 50_000)
+    model.add_version({"table": value})
+    held = [model.read("table")[::-1].T]
     model.add("table", 1.0, indices=[0])
-    buffer = address(model.read("table"))
-    gathered = model.read("table", indices=[1])
+    held.append(model.read("table"))
 
-    model.add("table", 1.0, indices=[1])
-    held = model.read("table")[::-1].T
-    assert address(model.read("table")) == buffer
-    before = held.copy()
-    model.add("table", 1.0, indices=[2])
+    tracemalloc.start()
+    try:
+        model.add("table", 1.0, indices=[1, 49_999])
+        model.append("table", table(1, 3))
+        model.read("table", indices=[1, 2, 50_002])
+        model.read("table", indices=[1], revision=2)
+        model.revert(2)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
-    assert address(model.read("table")) != buffer
-    assert_same(held, before)
-    assert_same(gathered, table(0, 5000)[[1]])
+    assert peak < value.nbytes / 20
+    assert_same(held[0], value[::-1].T)
+    value[0] += 1
+    assert_same(held[1], value)
     with pytest.raises(ValueError, match="WRITEABLE"):
-        held.flags.writeable = True
+        held[0].flags.writeable = True
 
 
 def test_changing_an_array_after_it_was_committed_changes_nothing(model):

@@ -11,7 +11,8 @@ import pytest
 from support import assert_same
 from support.stores import EXAMPLE, contents, sql, table
 
-from varhouse.storage import Store, _objects
+from varhouse.storage import Store
+from varhouse.storage.values import objects
 from varhouse.tensor import (
     AlreadyExistsError,
     DataLossError,
@@ -35,7 +36,7 @@ def test_a_damaged_file_is_data_loss_for_its_variable_alone(place, store, harm):
     model = place.open().model("m")
 
     with pytest.raises(DataLossError, match=f"'bad' of model 'm'.*{name}") as caught:
-        model.read("bad", indices=[0])
+        model.read("bad", indices=[4999])
     assert caught.value.details == [{"name": "bad"}]
     assert_same(model.read("good"), table(1))
     assert model.add("small", 1) == 2
@@ -50,10 +51,10 @@ def test_a_damaged_file_is_data_loss_for_its_variable_alone(place, store, harm):
 @pytest.mark.parametrize(
     "statement",
     [
-        "UPDATE changes SET base_data = delta_data WHERE name = 'bias'",
-        "UPDATE changes SET delta_data = substr(delta_data, 2) WHERE revision = 2",
-        "DELETE FROM changes WHERE revision = 2",
-        "DELETE FROM changes WHERE revision = 1 AND name = 'bias'",
+        "UPDATE variable_changes SET base_data = delta_data WHERE name = 'bias'",
+        "UPDATE variable_changes SET delta_data = substr(delta_data, 2) WHERE revision = 2",
+        "DELETE FROM variable_changes WHERE revision = 2",
+        "DELETE FROM variable_changes WHERE revision = 1 AND name = 'bias'",
     ],
 )
 def test_damage_in_the_catalog_is_found_too(place, store, model, statement, tmp_path):
@@ -103,8 +104,9 @@ def test_a_damaged_cache_is_fetched_again(places):
 def test_an_object_store_that_stays_silent_is_unavailable(places, monkeypatch):
     place = places("shared")
     place.open().model("m").add_version({"table": table(0)})
-    assert _objects._CLIENT["read_timeout"]
-    monkeypatch.setitem(_objects._CLIENT, "read_timeout", "50ms")
+    assert objects._CLIENT["read_timeout"]
+    monkeypatch.setitem(objects._CLIENT, "read_timeout", "50ms")
+    monkeypatch.setitem(objects._RETRIES, "max_retries", 1)
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = re.sub(r"%3A\d+", f"%3A{silent.getsockname()[1]}", place.options["objects"])

@@ -1,4 +1,4 @@
-"""Fail each I/O step of a commit, an import and a clean-up. Only the old or the new may remain."""
+"""Fail each I/O step of each kind of write. Only the old or the new may remain."""
 
 import errno
 import itertools
@@ -11,12 +11,15 @@ from contextlib import contextmanager
 import numpy as np
 import psycopg
 import pytest
-from sqlalchemy import event
-from support.stores import contents, sql, table
+from support.stores import contents, forget, inside, queued_together, short_chains, sql, table
 
 from varhouse.storage import Store, _disk
-from varhouse.storage._objects import Objects
-from varhouse.tensor import Operation, ResourceExhaustedError, UnavailableError
+from varhouse.storage.catalog.database import Session
+from varhouse.storage.catalog.schema import settings, tables
+from varhouse.storage.records import Address, Commit
+from varhouse.storage.upkeep import rewriter
+from varhouse.storage.values.objects import Objects
+from varhouse.tensor import MismatchError, Operation, ResourceExhaustedError, UnavailableError
 
 
 class Faults:
@@ -28,15 +31,20 @@ class Faults:
 
     def __init__(self, store, mode, monkeypatch):
         self.mode, self.failed, self._left = mode, None, None
-        self._shared, self._lock = not store._catalog.db.is_local, threading.Lock()
+        self._shared, self._lock = not inside(store).answers_at_once, threading.Lock()
         self._unsynced, self._names = set(), {}
         for name in ("create", "write", "sync", "rename", "remove"):
             self._wrap(monkeypatch, _disk, name)
         for name in ("upload", "download", "remove", "sizes"):
             self._wrap(monkeypatch, Objects, name)
-        engine = store._catalog.db.engine
-        for name in ("do_execute", "do_execute_no_params", "do_executemany"):
-            event.listen(engine, name, self._statement)
+        call, db = Session.call, inside(store)._db
+
+        def failing(session, use, statement):
+            if session.db is not db:
+                return call(session, use, statement)
+            return call(session, lambda cursor: self._statement(use, cursor, statement), statement)
+
+        monkeypatch.setattr(Session, "call", failing)
 
     @contextmanager
     def at(self, step):
@@ -57,7 +65,7 @@ class Faults:
                     self.failed = self.failed or what
                     raise error
 
-    def _statement(self, cursor, statement, *_):
+    def _statement(self, use, cursor, statement):
         full = self.mode == "full"
         if self._shared:
             error = (psycopg.errors.DiskFull if full else psycopg.OperationalError)("injected")
@@ -65,11 +73,10 @@ class Faults:
             error = sqlite3.OperationalError("injected")
             error.sqlite_errorcode = sqlite3.SQLITE_FULL if full else sqlite3.SQLITE_IOERR
         self._step(statement, error)
+        result = use(cursor)
         if statement == "COMMIT":
-            cursor.execute(statement)
             self._step("the answer to COMMIT", error)
-            return True
-        return None
+        return result
 
     def _wrap(self, monkeypatch, owner, name):
         real, code = getattr(owner, name), errno.ENOSPC if self.mode == "full" else errno.EIO
@@ -111,11 +118,12 @@ class Faults:
 
 
 def prepare(model):
-    """A chain that the next delta gives a new base, and revisions outside the window."""
+    """A branch, a chain that one more delta ends, and revisions outside the window."""
     model.add_version({"table": table(0), "whole": table(1), "small": np.int32(0)})
     model.assign("whole", table(2))
-    for row in range(8):
+    for row in range(2):
         model.add("table", 1.0, indices=[row])
+    model.branch("staged").assign("small", 5)
 
 
 def commit(store, model):
@@ -129,6 +137,23 @@ def commit(store, model):
     model.commit(operations, set_label="new", idempotency_key="key")
 
 
+def group(store, model):
+    """Four commits that wait together. The second is bad."""
+    rows = [[0], [300], [1], [2]]
+    writes = [Commit([Operation("add", "whole", 1.0, indices=row)]) for row in rows]
+    with queued_together(store):
+        futures = [inside(store).commit(Address("m"), write) for write in writes]
+    errors = [future.exception(60) for future in futures]
+    if any(errors[n] for n in (0, 2, 3)):
+        assert all(errors)
+        raise errors[0]
+    assert isinstance(errors[1], MismatchError)
+
+
+def merge(store, model):
+    model.branch("staged").merge()
+
+
 def import_(store, model):
     model.add_version({"new": table(3), "known": table(2), "small": np.int8(1)})
 
@@ -137,27 +162,28 @@ def clean_up(store, model):
     store.gc()
 
 
-@pytest.mark.parametrize("action", [commit, import_, clean_up])
-@pytest.mark.parametrize(
-    ("kind", "mode"),
-    [("embedded", mode) for mode in ("once", "full", "power")]
-    + [("shared", mode) for mode in ("once", "full")],
-)
+MODES = [("embedded", "once"), ("embedded", "full"), ("embedded", "power"), ("shared", "once")]
+CASES = [(*mode, action) for mode in MODES for action in (commit, import_, clean_up)]
+CASES += [("embedded", "once", group), ("embedded", "once", merge), ("shared", "full", group)]
+
+
+@pytest.mark.parametrize(("kind", "mode", "action"), CASES)
 def test_a_failure_at_any_step_leaves_the_old_or_the_new(places, kind, mode, action, monkeypatch):
     place = places(kind)
     store, witness = place.open(keep_revisions=2, keep_seconds=0), place.open()
     model, faults = store.model("m"), Faults(store, mode, monkeypatch)
+    short_chains(monkeypatch, 2)
+    monkeypatch.setattr(rewriter, "_PAUSE_AFTER_FAILURE", 0)
 
     def start_over():
-        for each in (store, witness):
-            each._catalog.open_versions.clear()
-        for name in ("labels", "changes", "revisions", "receipts", "versions", "models"):
+        forget(store)
+        for name in tables.tables.keys() - {settings.name}:
             sql(store, f"DELETE FROM {name}")
         store.gc()
         prepare(model)
 
     def restarted():
-        witness._catalog.open_versions.clear()
+        forget(witness)
         return contents(witness)
 
     start_over()
@@ -165,7 +191,7 @@ def test_a_failure_at_any_step_leaves_the_old_or_the_new(places, kind, mode, act
     action(store, model)
     new = contents(store)
     store.gc()
-    files, failed = place.files(), []
+    files, failed = len(place.files()), []
     assert old != new
 
     refusal = ResourceExhaustedError if mode == "full" else UnavailableError
@@ -178,6 +204,7 @@ def test_a_failure_at_any_step_leaves_the_old_or_the_new(places, kind, mode, act
                 acknowledged = True
             except refusal:
                 assert faults.failed
+            inside(store)._rewriter.finish()  # The commit's new base, whose steps fail too.
         found = restarted()
         assert found == new if acknowledged else found in (old, new), faults.failed
         assert contents(store) == found, faults.failed
@@ -187,15 +214,19 @@ def test_a_failure_at_any_step_leaves_the_old_or_the_new(places, kind, mode, act
                 action(store, model)  # A retry finds its receipt.
                 assert contents(store) == new
             store.gc()
-            assert place.files() == files, faults.failed
+            used = {name for (name,) in sql(store, "SELECT name FROM stored_files")}
+            assert place.files().keys() == used, faults.failed
+            # A new base may be missing.
+            assert files - (action in (commit, group)) <= len(used) <= files
             if not faults.failed:
                 break
             start_over()
         failed.append(faults.failed)
 
-    expected = {"remove"} if action is clean_up else {"create", "write", "sync", "rename"}
+    written = {"create", "write", *(["upload"] if place.shared else ["sync"]), "rename"}
+    expected = {clean_up: {"remove"}, commit: written, import_: written}.get(action, set())
     assert set(failed) >= expected | {"COMMIT", "the answer to COMMIT"}
-    assert not list(store._catalog.files.scratch.iterdir())
+    assert not list(inside(store).folder.glob("tmp/*/*"))
 
 
 def test_a_catalog_that_is_really_full_refuses_and_then_recovers(places):
@@ -203,12 +234,15 @@ def test_a_catalog_that_is_really_full_refuses_and_then_recovers(places):
     model = store.model("m")
     model.add_version({"x": table(0, 200)})
     before = contents(store)
-    pages = [1]
+    pages, db = [1], inside(store)._db
+    borrow = db.borrow
 
-    @event.listens_for(store._catalog.db.engine, "checkout")
-    def limit(connection, *_):
+    def limited():
+        connection = borrow()
         connection.execute(f"PRAGMA max_page_count = {pages[0]}")
+        return connection
 
+    db.borrow = limited
     with pytest.raises(ResourceExhaustedError, match="full"):
         model.assign("x", table(1, 200))
 

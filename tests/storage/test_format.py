@@ -1,5 +1,6 @@
-"""A store of format 1, written once and checked in, opens whole and is what the code writes."""
+"""A store of each format, written once and checked in, opens whole. The code writes the newest."""
 
+import re
 import runpy
 import shutil
 import sqlite3
@@ -14,20 +15,23 @@ from support.stores import assert_holds
 
 from varhouse.runtime import Label
 from varhouse.storage import Store
+from varhouse.tensor import Operation
 
 HERE = Path(__file__).parent
-SCRIPT = runpy.run_path(str(HERE / "write_format_1.py"))
+SCRIPT = runpy.run_path(str(HERE / "write_sample.py"))
 
 
-@pytest.fixture
-def old(tmp_path):
-    return shutil.copytree(HERE / "format-1", tmp_path / "old")
+def copy_of(name, tmp_path):
+    return shutil.copytree(HERE / name, tmp_path / name)
 
 
-def test_it_opens_whole(old):
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_it_opens_whole(name, tmp_path):
+    old = copy_of(name, tmp_path)
     table, words = SCRIPT["TABLE"].copy(), np.array([b"a", b"\xff"], object)
     with Store.open(old) as store:
         model, ranker = store.model("demo"), store.model("ranker").snapshot()
+        create = Operation("create", "ids", np.array([1, 2], np.int64), shape=[None])
 
         assert store.verify() == []
         assert store.models()[0].labels == {"first": Label(1, 1), "live": Label(1)}
@@ -46,29 +50,60 @@ def test_it_opens_whole(old):
         assert b"".join(ranker.attachments["assets/words.txt"].chunks()) == b"hello\n"
         assert_same(ranker["kernel"], np.array([[1, -1]], np.int8))
 
+        repeated = [create, Operation("destroy", "words")]
+        assert model.commit(repeated, message="é", idempotency_key="key") == 15
         assert model.assign("ids", [1, 2, 3]) == 16
 
 
+def test_branches_growth_and_links_of_format_2_open_whole(tmp_path):
+    rows = np.concatenate([SCRIPT["LARGE"], SCRIPT["LARGE"][:1]])
+    rows[0] += 1
+    ids = np.array([b"a"] * 9 + [b"new"], object)
+    with Store.open(copy_of("format-2", tmp_path)) as store:
+        model = store.model("shop")
+
+        assert_holds(store.model("shop", label="pinned").snapshot(), {"rows": rows, "ids": ids})
+        ids[1] = b"b"
+        assert_holds(model.branch("staged").snapshot(), {"rows": rows, "ids": ids})
+        for line in (model, model.branch("merged")):
+            assert_holds(line.snapshot(), {"rows": rows, "ids": ids, "old": np.array(1, np.int8)})
+        actions = ["set_label", "branch", "merge", "branch", "import"]
+        assert [event.action for event in model.events()] == actions
+
+
+def steady(row):
+    for column, value in row.items():
+        if column == "time" or column.endswith("epoch"):
+            row[column] = bool(value)
+    return row | {"name": without_lease(row["name"])} if "key" in row and "name" in row else row
+
+
+def without_lease(name):
+    return re.sub(r"\.[0-9a-f]{16}", ".LEASE", name)
+
+
 def layout(folder):
-    """All that the format fixes. Clocks, the store's id and HDF5's own metadata may differ."""
+    """All that the format fixes. Clocks, random ids and HDF5's own metadata may differ."""
     found = {}
     with closing(sqlite3.connect(folder / "catalog.sqlite")) as db:
         db.row_factory = sqlite3.Row
         for kind, name in db.execute("SELECT type, name FROM sqlite_master").fetchall():
             found[name] = [tuple(column) for column in db.execute(f"PRAGMA {kind}_info({name})")]
             if kind == "table":
-                rows = [dict(row) | {"time": 0} for row in db.execute(f"SELECT * FROM {name}")]
+                rows = [steady(dict(row)) for row in db.execute(f"SELECT * FROM {name}")]
                 found[name] += sorted((r for r in rows if r.get("name") != "id"), key=repr)
     for path in (folder / "values").iterdir():
-        found[path.name] = data = path.read_bytes()
+        name = without_lease(path.name)
+        found[name] = data = path.read_bytes()
         if path.suffix == ".h5":
             with h5py.File(path) as file:
                 value, attributes = file["value"], {k: v.tolist() for k, v in file.attrs.items()}
-                found[path.name] = value.dtype, value.shape, attributes, data[-value.nbytes :]
+                sums = data[: file.userblock_size]
+                found[name] = value.dtype, value.shape, attributes, sums, data[-value.nbytes :]
     return found
 
 
-def test_it_is_what_the_code_writes(old, tmp_path):
+def test_it_is_what_the_code_writes(tmp_path):
     SCRIPT["write"](tmp_path / "new")
 
-    assert layout(tmp_path / "new") == layout(old)
+    assert layout(tmp_path / "new") == layout(copy_of("format-2", tmp_path))

@@ -76,4 +76,4 @@ def test_killing_writers_loses_no_acknowledged_commit(place, store):
     store.gc()
     assert len(place.files()) == 2
     if not place.shared:
-        assert list((place.folder / "tmp").iterdir()) == [store._catalog.files.scratch]
+        assert len(list((place.folder / "tmp").iterdir())) == 1  # This process's.

@@ -13,13 +13,12 @@ import numpy as np
 import pytest
 from support import assert_same
 from support.servers import eventually
-from support.stores import EXAMPLE, assert_holds, contents, sql, table
+from support.stores import EXAMPLE, assert_holds, contents, inside, sql, table
 
 from varhouse import loader
 from varhouse.runtime import Label
 from varhouse.storage import Store
-from varhouse.storage._catalog import Address
-from varhouse.storage._import import Arrival, import_version
+from varhouse.storage.records import Address, Arrival
 from varhouse.tensor import (
     AlreadyExistsError,
     FailedPreconditionError,
@@ -69,7 +68,7 @@ def test_a_value_file_is_plain_hdf5_with_page_aligned_data(place, model):
     with h5py.File(io.BytesIO(place.read(name))) as file:
         assert_same(file["value"][:], table(0))
         assert file["value"].id.get_offset() % 4096 == 0
-    assert name == f"{model.snapshot().digest('table')}.h5"
+    assert name.split(".")[::2] == [model.snapshot().digest("table"), "h5"]
 
 
 def test_equal_values_are_stored_once(place, store, model):
@@ -78,6 +77,7 @@ def test_equal_values_are_stored_once(place, store, model):
     model.assign("table", table(1))
     model.revert(1)
 
+    store.gc()
     assert len(place.files()) == 2
 
 
@@ -173,7 +173,7 @@ def test_an_import_that_breaks_off_leaves_nothing(place, store, model):
 def test_watched_files_are_imported_once_by_all_and_stay_deleted(place, store):
     def arrive(store, stamp, seed=0):
         source = as_source({"table": table(seed)})
-        return import_version(store._catalog, Address("m"), source, Arrival(stamp=stamp), None)
+        return inside(store).import_version(Address("m"), source, Arrival(stamp=stamp))
 
     stores = [place.open() for _ in range(3)]
     with ThreadPoolExecutor() as pool:
@@ -189,14 +189,14 @@ def test_a_new_store_can_be_opened_by_many_at_once(place):
     with ThreadPoolExecutor(4) as pool:
         stores = list(pool.map(lambda _: place.open(), range(4)))
 
-    assert len({store._catalog.identity for store in stores}) == 1
+    assert len({inside(store).identity for store in stores}) == 1
 
 
 def test_a_newer_format_is_refused_and_left_alone(place, store, model):
-    sql(store, "UPDATE settings SET value = '2' WHERE name = 'format'")
+    sql(store, "UPDATE settings SET value = '3' WHERE name = 'format'")
     before = sql(store, "SELECT * FROM settings ORDER BY name")
 
-    with pytest.raises(FailedPreconditionError, match=r"format 2.*format 1; upgrade"):
+    with pytest.raises(FailedPreconditionError, match=r"format 3.*format 2; upgrade"):
         place.open(keep_revisions=1)
 
     assert sql(store, "SELECT * FROM settings ORDER BY name") == before
@@ -237,7 +237,8 @@ def test_bad_options_are_refused(tmp_path, options):
     assert "hunter2" not in str(caught.value)
 
 
-def test_closing_ends_waiters_and_leaves_no_thread_or_descriptor(place, model):
+def test_closing_ends_waiters_and_leaves_no_thread_or_descriptor(place, store, model):
+    store.close()  # SQLite keeps descriptors for as long as any of its connections is open.
     held = []  # So that only closing, and not garbage collection, frees them.
 
     def use():
@@ -245,9 +246,10 @@ def test_closing_ends_waiters_and_leaves_no_thread_or_descriptor(place, model):
         revision = store.model("m").add("table", 1.0, indices=[0])
         waiter = store.model("m").load_variable("bias", min_revision=revision + 1)
         store.model("m").changes(revision, timeout=0.05)
-        with store._catalog.connect() as connection:  # As another thread may be doing.
-            held.append(connection.connection.dbapi_connection)
-            store.close()
+        session = inside(store)._db.session()
+        held.append(session.hold())  # As another thread may be doing.
+        store.close()
+        session.let_go()
         with pytest.raises(FailedPreconditionError, match="closed"):
             waiter.result(10)
 
@@ -268,7 +270,7 @@ def test_a_deleted_version_leaves_memory_without_the_garbage_collector(store):
     model = store.model("m")
     model.add_version(EXAMPLE)
     model.add("embedding", 1, indices=[0])
-    held = weakref.ref(*store._catalog.open_versions.values())
+    held = weakref.ref(inside(store).source(inside(store).head(Address("m"))).owner.values)
     gc.disable()
     try:
         model.delete()

@@ -1,6 +1,11 @@
 """What the store's tests have in common."""
 
+from contextlib import contextmanager
+
 import numpy as np
+
+from varhouse.storage.commits import queue
+from varhouse.storage.values import state
 
 from . import ROOT, assert_same
 
@@ -23,8 +28,9 @@ def contents(store):
     found = {}
     for info in store.models():
         found[info.name] = info.labels
-        for version in info.versions:
-            model = store.model(info.name, version=version.version)
+        lines = [store.model(info.name, version=version.version) for version in info.versions]
+        lines += [store.model(info.name, label=n) for n, at in info.labels.items() if at.branch]
+        for model in lines:
             for line in model.revisions(limit=10_000):
                 source = model.snapshot(line.revision)
                 values = {
@@ -32,12 +38,44 @@ def contents(store):
                     for name, v in source.items()
                 }
                 files = {path: b"".join(a.chunks()) for path, a in source.attachments.items()}
-                found[info.name, line.version, line.revision] = line.message, values, files
+                key = info.name, model.label, line.version, line.revision
+                found[key] = line.message, values, files
     return found
+
+
+def inside(store):
+    """The store's backend, whose private parts these tests may touch."""
+    return store._backend
+
+
+def forget(store):
+    """Empty the store's memory, as a restart would."""
+    inside(store)._versions.forget()
 
 
 def sql(store, statement):
     """Run a statement on the catalog, behind the store's back."""
-    with store._catalog.connect() as connection:
-        result = connection.exec_driver_sql(statement)
-        return result.all() if result.returns_rows else None
+
+    def run(cursor):
+        done = cursor.execute(statement)
+        return done.fetchall() if done.description else None
+
+    return inside(store)._db.session().call(run, statement)
+
+
+def short_chains(monkeypatch, length=8):
+    """Give a `table` of 300 rows a new base once it has more than `length` deltas."""
+    monkeypatch.setattr(state, "LEAST_DELTA_COST", 50_000)
+    monkeypatch.setattr(state, "LEAST_CHAIN_COST", length * 50_000)
+
+
+@contextmanager
+def queued_together(store):
+    """Hold the store's writes back during the block, so that they make one group."""
+    free, count = inside(store)._queues._free_turns, queue._TURNS_AT_ONCE
+    for _ in range(count):
+        assert free.acquire(timeout=60)
+    try:
+        yield
+    finally:
+        free.release(count)

@@ -1,0 +1,137 @@
+"""Open a store's catalog and files, after checking that the folder is what it is said to be."""
+
+import shutil
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, NamedTuple
+
+from sqlalchemy import select
+
+from ..tensor import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+    UnimplementedError,
+)
+from . import _disk
+from .catalog.database import Database
+from .catalog.schema import files as stored_files
+from .catalog.setup import prepare
+from .catalog.sqlite import CATALOG_FILE, SQLite
+from .values.files import Files
+
+if TYPE_CHECKING:
+    from .values.objects import Objects
+
+
+class Opened(NamedTuple):
+    db: Database
+    files: Files
+    identity: str
+
+
+def window_of(keep_revisions: int | None, keep_seconds: float | None) -> dict[str, str]:
+    if keep_revisions is not None and not 1 <= keep_revisions < 1 << 31:
+        raise InvalidArgumentError(
+            f"expected keep_revisions from 1 to 2^31 - 1, found {keep_revisions}"
+        )
+    if keep_seconds is not None and not keep_seconds >= 0:
+        raise InvalidArgumentError(f"expected keep_seconds of 0 or more, found {keep_seconds}")
+    window = {"keep_revisions": keep_revisions, "keep_seconds": keep_seconds}
+    return {name: str(value) for name, value in window.items() if value is not None}
+
+
+def open_folder(
+    folder: Path,
+    catalog: str | None,
+    objects: str | None,
+    window: dict[str, str],
+    max_cache_bytes: int | None,
+) -> Opened:
+    if bool(catalog) != bool(objects):
+        raise InvalidArgumentError("a shared store needs both catalog and objects; give both")
+    if max_cache_bytes is not None and (max_cache_bytes < 0 or not objects):
+        raise InvalidArgumentError(
+            f"expected max_cache_bytes of 0 or more, and only for a shared store, whose folder is "
+            f"a cache; found {max_cache_bytes}, so leave it out"
+        )
+    with _disk.errors(folder):
+        created = [parent for parent in (folder, *folder.parents) if not parent.exists()]
+        db = _database(folder, catalog)
+        try:
+            identity = prepare(db, window)
+            files = Files(
+                folder, _objects(objects, identity, db) if objects else None, max_cache_bytes
+            )
+            for parent in created:
+                _disk.sync(parent.parent)
+            _disk.sync(folder)
+        except BaseException:
+            db.close()
+            raise
+    return Opened(db, files, identity)
+
+
+def is_embedded(folder: Path) -> bool:
+    return (folder / CATALOG_FILE).exists()
+
+
+@contextmanager
+def writable_stand_in(folder: Path) -> Generator[Path]:
+    """A folder that reads as the embedded store in `folder` does, which nobody may be writing.
+
+    SQLite cannot open a catalog where it may not write, so that is copied, and the files are not.
+    """
+    with _disk.errors(folder), TemporaryDirectory() as name:
+        for file in (CATALOG_FILE, f"{CATALOG_FILE}-wal"):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(folder / file, Path(name, file))
+        Path(name, "values").symlink_to(folder.absolute() / "values")
+        yield Path(name)
+
+
+def _objects(url: str, identity: str, db: Database) -> "Objects":
+    """Refuse a wrong place, where this process would put files that no other could find."""
+    from .values.objects import Objects
+
+    objects = Objects(url, identity)
+    with suppress(UnavailableError):  # An outage is no reason not to start.
+        if db.session().one(select(stored_files).limit(1)) and objects.is_empty():
+            raise FailedPreconditionError(
+                f"expected the catalog's files under {objects.url}/{identity}, found none; "
+                "give the objects URL that this store's other users have"
+            )
+    return objects
+
+
+def _database(folder: Path, catalog: str | None) -> Database:
+    folder.mkdir(parents=True, exist_ok=True)
+    marker = folder / "cache-only"
+    # Clean-up removes the files that its catalog does not know, so the two must never be mixed.
+    if catalog:
+        if is_embedded(folder):
+            raise FailedPreconditionError(
+                f"{folder} is an embedded store, so it cannot be a shared store's cache; choose "
+                "another folder, and move its models with `varhouse store backup`"
+            )
+        if not (find_spec("psycopg") and find_spec("obstore")):
+            raise UnimplementedError("a shared store needs varhouse[cluster]; install it")
+        from .catalog.postgres import PostgreSQL
+
+        marker.touch()
+        return PostgreSQL(catalog)
+    if marker.exists():
+        raise FailedPreconditionError(
+            f"{folder} is only the cache of a shared store; give its catalog and objects too"
+        )
+    if not is_embedded(folder) and any(
+        any((folder / name).glob("*")) for name in ("values", "tmp")
+    ):
+        raise FailedPreconditionError(
+            f"{folder} has values/ or tmp/ but no {CATALOG_FILE}; restore that file, or choose "
+            "another folder"
+        )
+    return SQLite(folder)

@@ -1,0 +1,1 @@
+"""The SQL catalog: its tables, its two databases, and the questions that it answers."""

@@ -1,0 +1,107 @@
+"""One change of one variable, as a row of the log holds it."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+import orjson
+
+from ...tensor import VariableInfo
+from ...tensor.buffers import Buffer
+from ...tensor.records import info_from_json, info_to_json
+from ..records import VersionId
+from .schema import changes
+
+Kind = Literal["whole", "delta", "link", "removed", "released", "merged"]
+"""
+- whole: the value is its base.
+- delta: the value is its parent's with a delta. The parent is what its line showed just before.
+- link: the value is its parent's, which may be of any time or line.
+- removed: the variable was destroyed.
+- released: a branch follows the main line in this variable again.
+- merged: the same, and the main line has just taken the branch's value.
+"""
+
+COLUMNS = [c for c in changes.c if c.name not in ("model", "born", "base_data", "delta_data")]
+"""What `LogEntry.from_row` needs."""
+
+
+class Blob(NamedTuple):
+    """Stored bytes: those of the file with the key `file` or, with none, a column of the row."""
+
+    digest: str
+    size: int
+    file: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LogEntry:
+    """A row without its bytes. Its name and revision identify a value within a version.
+
+    `parent` is the revision of the entry that it builds on. Any entry may have a `base`, which is
+    its whole value; one may be added later. On a branch, `claimed_from` is the revision of the main
+    line's entry when the branch first wrote the variable, or 0 if there was none.
+    """
+
+    name: str
+    line: int
+    revision: int
+    epoch: int
+    kind: Kind
+    info: VariableInfo | None = None
+    parent: int = 0
+    claimed_from: int = 0
+    base: Blob | None = None
+    delta: Blob | None = None
+
+    @property
+    def variable(self) -> VariableInfo:
+        assert self.info, "only an entry with a value has one"
+        return self.info
+
+    @staticmethod
+    def from_row(row: Any) -> "LogEntry":
+        return LogEntry(
+            name=row.name,
+            line=row.line,
+            revision=row.revision,
+            epoch=row.epoch,
+            kind=row.kind,
+            info=_parse_info(row.name, row.info) if row.info else None,
+            parent=row.parent,
+            claimed_from=row.claimed_from,
+            base=Blob(row.base_digest, row.base_size, row.base_file) if row.base_digest else None,
+            delta=Blob(row.delta_digest, row.delta_size, row.delta_file)
+            if row.delta_digest
+            else None,
+        )
+
+    def to_row(
+        self, version: VersionId, base_data: Buffer | None, delta_data: Buffer | None
+    ) -> dict[str, Any]:
+        return {
+            "model": version.model,
+            "born": version.born,
+            "line": self.line,
+            "revision": self.revision,
+            "name": self.name,
+            "epoch": self.epoch,
+            "kind": self.kind,
+            "info": orjson.dumps(info_to_json(self.info)).decode() if self.info else None,
+            "parent": self.parent,
+            "claimed_from": self.claimed_from,
+            "base_digest": self.base.digest if self.base else None,
+            "base_size": self.base.size if self.base else 0,
+            "base_file": self.base.file if self.base else None,
+            "delta_digest": self.delta.digest if self.delta else None,
+            "delta_size": self.delta.size if self.delta else 0,
+            "delta_file": self.delta.file if self.delta else None,
+            "base_data": base_data,
+            "delta_data": delta_data,
+        }
+
+
+@lru_cache(1024)
+def _parse_info(name: str, text: str) -> VariableInfo:
+    """A variable's rows mostly repeat one text."""
+    return info_from_json(name, orjson.loads(text))

@@ -1,0 +1,284 @@
+"""What the catalog needs from a database: statements, transactions, locks and word of writes.
+
+SQLAlchemy writes each statement for the dialect, once, and the driver runs it. Running it through
+SQLAlchemy too would take ten times as long as the small queries that every request makes.
+"""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import namedtuple
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from sqlalchemy import ClauseElement, ColumnElement, Dialect
+
+from ...runtime.forks import on_fork
+from ...tensor import FailedPreconditionError, UnavailableError, VarhouseError
+
+Connection = Any  # The driver's, in autocommit.
+Statement = ClauseElement | str
+
+PATIENCE = 30.0
+"""The seconds that anything in the store waits for a lock or for its turn."""
+
+_IDLE_CONNECTIONS = 16
+
+
+class _Compiled(NamedTuple):
+    sql: str
+    constants: dict[str, Any]
+    make_row: Callable[[Sequence[Any]], Any]
+
+
+@lru_cache(512)
+def _compile(statement: Statement, dialect: Dialect) -> _Compiled:
+    if isinstance(statement, str):
+        return _Compiled(statement, {}, tuple)
+    compiled: Any = statement.compile(dialect=dialect)
+    columns: Any = getattr(statement, "selected_columns", {})
+    row: Any = namedtuple("Row", columns.keys(), rename=True)  # pyright: ignore[reportUntypedNamedTuple]
+    return _Compiled(str(compiled), dict(compiled.params or {}), row._make)
+
+
+def closed() -> FailedPreconditionError:
+    return FailedPreconditionError("the store is closed; open it again")
+
+
+class Database(ABC):
+    """A pool of connections, which the store owns and any thread may use through a `Session`.
+
+    The pool has no bound, because a writer holds one connection while it reads through another.
+    """
+
+    dialect: Dialect
+    now: ColumnElement[float]
+    """The database's own clock, in seconds since 1970."""
+    is_local: bool
+    """Whether a query answers in microseconds, and so may run on an event loop."""
+    driver_error: type[Exception]
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self._start_pool()
+        on_fork(child=self._in_child)
+
+    def _start_pool(self) -> None:
+        self._pool_lock = threading.Lock()
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+
+    def _in_child(self) -> None:
+        self._start_pool()
+
+    def session(self) -> "Session":
+        return Session(self)
+
+    def borrow(self) -> Connection:
+        while True:
+            with self._pool_lock:
+                if self.is_closed:
+                    raise closed()
+                connection = self._idle.pop() if self._idle else None
+                if connection:
+                    self._busy.add(connection)
+            if not connection:
+                return self._add_connection()
+            if self._is_alive(connection):
+                return connection
+            self.give_back(connection, is_sound=False)
+
+    def _add_connection(self) -> Connection:
+        try:
+            connection = self._connect()
+        except self.driver_error as error:
+            raise self.translate(error) from error
+        self._busy.add(connection)
+        return connection
+
+    def give_back(self, connection: Connection, *, is_sound: bool) -> None:
+        """Closing one that is not sound rolls it back, whatever state a failure left it in."""
+        if connection not in self._busy:
+            return  # It is the parent process's.
+        if not is_sound or self.is_closed or len(self._idle) >= _IDLE_CONNECTIONS:
+            connection.close()
+        else:
+            self._idle.append(connection)
+        self._busy.discard(connection)
+
+    def close(self) -> None:
+        with self._pool_lock:
+            self.is_closed = True
+            self._close_idle()
+
+    def _close_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    @abstractmethod
+    def _connect(self) -> Connection: ...
+
+    def _is_alive(self, connection: Connection) -> bool:
+        return True
+
+    @abstractmethod
+    def translate(self, error: BaseException) -> VarhouseError: ...
+
+    @abstractmethod
+    def rows(self, connection: Connection, sql: str, parameters: Any) -> Iterator[Sequence[Any]]:
+        """A query's rows as they arrive."""
+
+    @abstractmethod
+    def cursor(self, connection: Connection) -> Any: ...
+
+    @abstractmethod
+    def era(self, session: "Session") -> object:
+        """Something that differs once the catalog may have been replaced by an older copy."""
+
+    @abstractmethod
+    def has_table(self, session: "Session", name: str) -> bool: ...
+
+    @abstractmethod
+    def transaction(
+        self, session: "Session", *, frees_space: bool = False, is_long: bool = False
+    ) -> AbstractContextManager[None]:
+        """Write all or nothing. Once the block has ended, the writes are durable.
+
+        One that `frees_space` works on a full disk. Only in one that `is_long` may a statement
+        take minutes.
+        """
+
+    @abstractmethod
+    def frozen(self, session: "Session") -> AbstractContextManager[None]:
+        """Read one state of the whole catalog."""
+
+    @abstractmethod
+    def try_lock(
+        self, session: "Session", name: str, seconds: float = 0, *, shared: bool = False
+    ) -> Callable[[], None] | None:
+        """Lock `name` against all other sessions, and return what unlocks it.
+
+        None if others hold it for `seconds`. A session that loses a lock can no longer write.
+        """
+
+    @abstractmethod
+    def ticks(self, stop: threading.Event) -> Iterator[None]:
+        """Yield at the start, and soon after any process has written, until `stop` is set."""
+
+    def tidy(self) -> None:  # noqa: B027
+        """Give back the space of deleted rows, and whatever else is no longer needed."""
+
+    def damage(self) -> list[str]:
+        """What the database finds wrong with its own files."""
+        return []
+
+
+class Session:
+    """One job's use of the catalog, by one thread at a time. It needs no closing.
+
+    It has a connection only during a statement, or between `hold` and `let_go`. Rows have their
+    columns as attributes. A statement that is built once is compiled once.
+    """
+
+    def __init__(self, db: Database) -> None:
+        self.db = db
+        self._connection: Connection = None
+        self._holds = 0
+        self.has_failed = False
+
+    def hold(self) -> Connection:
+        if not self._holds:
+            self._connection, self.has_failed = self.db.borrow(), False
+        self._holds += 1
+        return self._connection
+
+    def let_go(self, *, failed: bool = False) -> None:
+        self.has_failed |= failed
+        self._holds -= 1
+        if not self._holds:
+            self.db.give_back(self._connection, is_sound=not self.has_failed)
+
+    def one(self, query: Statement, **parameters: Any) -> Any:
+        """The first row, or None."""
+        rows = self.all(query, **parameters)
+        return rows[0] if rows else None
+
+    def all(self, query: Statement, **parameters: Any) -> list[Any]:
+        sql, constants, make_row = _compile(query, self.db.dialect)
+        rows = self.call(lambda cursor: cursor.execute(sql, constants | parameters).fetchall(), sql)
+        return list(map(make_row, rows))
+
+    def run(self, statement: Statement, **parameters: Any) -> int:
+        """Returns how many rows it changed."""
+        sql, constants, _ = _compile(statement, self.db.dialect)
+        return self.call(lambda cursor: cursor.execute(sql, constants | parameters).rowcount, sql)
+
+    def run_many(self, statement: Statement, rows: Sequence[Mapping[str, Any]]) -> None:
+        sql, constants, _ = _compile(statement, self.db.dialect)
+        if rows:
+            self.call(
+                lambda cursor: cursor.executemany(sql, [constants | {**r} for r in rows]), sql
+            )
+
+    def stream(self, query: Statement) -> Iterator[Any]:
+        """Rows in bounded memory. The session can do nothing else until the last has come."""
+        sql, constants, make_row = _compile(query, self.db.dialect)
+        connection, is_done = self.hold(), False
+        try:
+            yield from map(make_row, self.db.rows(connection, sql, constants))
+            is_done = True
+        except self.db.driver_error as error:
+            raise self.db.translate(error) from error
+        finally:
+            self.let_go(failed=not is_done)
+
+    def call(self, use: Callable[[Any], Any], sql: str) -> Any:
+        """Run `sql` by `use` of a cursor. Every statement passes here, so tests can fail each."""
+        connection, failed = self.hold(), True
+        try:
+            if self.has_failed:  # Going on with another connection would be without the locks.
+                raise UnavailableError("the connection to the catalog was lost; try again")
+            result = use(self.db.cursor(connection))
+            failed = False
+            return result
+        except self.db.driver_error as error:
+            raise self.db.translate(error) from error
+        finally:
+            self.let_go(failed=failed)
+
+    @contextmanager
+    def begun(self, begin: str) -> Generator[None]:
+        """The part of a transaction that the databases have in common."""
+        connection, failed = self.hold(), True
+        try:
+            self.run(begin)
+            yield
+            self.run("COMMIT")
+            failed = False
+        finally:
+            if failed:
+                connection.close()  # At once, so that it rolls back while its locks are held.
+            self.let_go(failed=failed)
+
+    @contextmanager
+    def locked(self, name: str, what: str, *, shared: bool = False) -> Generator[None]:
+        """Hold the lock `name`. `what` tells the user what was waited for in vain."""
+        deadline = time.monotonic() + PATIENCE
+        unlock = None
+        while not unlock:
+            if time.monotonic() > deadline:
+                raise busy(what)
+            unlock = self.db.try_lock(self, name, 1.0, shared=shared)
+        try:
+            yield
+        finally:
+            unlock()
+
+
+def busy(what: str) -> UnavailableError:
+    return UnavailableError(
+        f"waited {PATIENCE:g} s for {what}, which a long job or a stuck process holds; nothing "
+        "was written, so try again"
+    )

@@ -1,0 +1,137 @@
+"""Find what an address means."""
+
+from typing import Any
+
+from sqlalchemy import bindparam, select
+
+from ...runtime.names import check_number
+from ...tensor import NotFoundError, OutOfRangeError
+from ...tensor.variables import suggest
+from ..records import MAIN, Address, Head, Point
+from .database import Session
+from .schema import counters, labels, revisions, versions
+
+_v, _l, _r = versions.c, labels.c, revisions.c
+_VERSIONS = select(_v.version, _v.born, _v.born_epoch, _v.revision, _v.epoch, _v.state).where(
+    _v.model == bindparam("model")
+)
+_HIGHEST = _VERSIONS.where(_v.state == "AVAILABLE").order_by(_v.version.desc()).limit(1)
+_NUMBERED = _VERSIONS.where(_v.version == bindparam("version"))
+_LABELLED = _VERSIONS.add_columns(
+    _l.kind,
+    _l.line,
+    _l.revision.label("own_revision"),
+    _l.epoch.label("own_epoch"),
+    _l.main_revision,
+    _l.main_epoch,
+).where(_l.model == _v.model, _l.version == _v.version, _l.label == bindparam("label"))
+_REVISION = select(_r.version, _r.line, _r.epoch, _r.main_revision, _r.main_epoch, _r.parent).where(
+    _r.model == bindparam("model"), _r.revision == bindparam("revision")
+)
+_COUNTER = select(counters.c.revision).where(counters.c.model == bindparam("model"))
+_MODEL_NAMES = select(_v.model).distinct()
+_LABEL_NAMES = select(_l.label).where(_l.model == bindparam("model"))
+
+
+def expired(model: str, revision: int) -> OutOfRangeError:
+    return OutOfRangeError(
+        f"revision {revision} of model {model!r} has expired or was deleted; read a newer one, "
+        "and pin with a label those that you need for long"
+    )
+
+
+def find(session: Session, address: Address) -> Head | None:
+    if address.label is not None:
+        row = session.one(_LABELLED, model=address.model, label=address.label)
+    elif address.version is not None:
+        row = session.one(_NUMBERED, model=address.model, version=address.version)
+    else:
+        row = session.one(_HIGHEST, model=address.model)
+    if not row:
+        return None
+    main = Point(row.revision, row.epoch)
+    head = Head(address.model, row.version, row.born, row.born_epoch, row.state, main, main)
+    if address.label is None or row.kind == "follow":
+        return head
+    own = Point(row.own_revision, row.own_epoch)
+    if row.kind == "pin":
+        main = Point(row.main_revision, row.main_epoch)
+    return head._replace(main=main, own=own, line=row.line, pinned=row.kind == "pin")
+
+
+def head_at(
+    session: Session, address: Address, revision: int | None = None, *, any_line: bool = False
+) -> Head:
+    """The newest revision at `address`, or `revision`, which identifies its version.
+
+    Unless `any_line`, it must be of the main line or of the branch that is addressed.
+    """
+    check_number("revision", revision)
+    head = find(session, address)
+    if head and revision in (None, head.revision):
+        return head
+    model = address.model
+    row = session.one(_REVISION, model=model, revision=revision) if revision else None
+    if row and address == Address(model):
+        head = find(session, Address(model, row.version))
+    if not head or revision is None:
+        raise _not_found(session, address)
+    if not row:
+        if 0 < revision <= session.one(_COUNTER, model=model).revision:
+            raise expired(model, revision)
+        raise OutOfRangeError(
+            f"model {model!r} has no revision {revision}; the newest is {head.revision}"
+        )
+    if row.version != head.version:
+        raise OutOfRangeError(
+            f"revision {revision} of model {model!r} belongs to version {row.version}, not "
+            f"{head.version}; address that version"
+        )
+    if any_line:
+        head = head._replace(line=row.line)
+    if row.line not in (MAIN, head.line):
+        raise OutOfRangeError(
+            f"revision {revision} of model {model!r} belongs to a branch that is not addressed; "
+            "address it by its label"
+        )
+    return _moved(head, revision, row)
+
+
+def at_revision(session: Session, head: Head, revision: int) -> Head | None:
+    """The line of `head` as of `revision`, if that is kept and of this line or the main one."""
+    row = session.one(_REVISION, model=head.model, revision=revision)
+    if not row or row.version != head.version or row.line not in (MAIN, head.line):
+        return None
+    return _moved(head, revision, row)
+
+
+def is_kept(session: Session, model: str, point: Point) -> bool:
+    """Whether it has neither expired nor been lost in a restore."""
+    row = session.one(_REVISION, model=model, revision=point.revision)
+    return bool(row) and row.epoch == point.epoch
+
+
+def parent_of(session: Session, head: Head) -> int | None:
+    row = session.one(_REVISION, model=head.model, revision=head.revision)
+    return row.parent if row else None
+
+
+def _moved(head: Head, revision: int, row: Any) -> Head:
+    main = Point(row.main_revision, row.main_epoch)
+    return head._replace(main=main, own=Point(revision, row.epoch))
+
+
+def _not_found(session: Session, address: Address) -> NotFoundError:
+    model = address.model
+    numbers = sorted(row.version for row in session.all(_VERSIONS, model=model))
+    if not numbers:
+        names = [row.model for row in session.all(_MODEL_NAMES)]
+        hint = suggest(model, names) or f"there are {len(names)}, listed at /v1/models"
+        return NotFoundError(f"no model named {model!r}; {hint}")
+    if address.label is not None:
+        names = [row.label for row in session.all(_LABEL_NAMES, model=model)]
+        hint = suggest(address.label, names) or "set it first"
+        return NotFoundError(f"model {model!r} has no label {address.label!r}; {hint}")
+    what = "available version" if address.version is None else f"version {address.version}"
+    stored = ", ".join(map(str, numbers[-20:]))
+    return NotFoundError(f"model {model!r} has no {what}; its stored versions are {stored}")

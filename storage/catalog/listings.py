@@ -1,0 +1,96 @@
+"""List the catalog's small records: models, revisions, events and watched origins."""
+
+from datetime import UTC, datetime
+
+import orjson
+from sqlalchemy import and_, bindparam, select
+
+from ...runtime import Event, Label, ModelInfo, Revision, VersionInfo
+from ...runtime.names import check_number
+from ..records import MAIN, Head, Origin
+from .database import Session
+from .schema import events, labels, origins, revisions, versions
+
+_LARGEST_LIMIT = (1 << 31) - 1  # PostgreSQL's.
+
+_v, _l, _r, _o, _e = versions.c, labels.c, revisions.c, origins.c, events.c
+_VERSIONS = select(_v.model, _v.version, _v.state, _v.revision).order_by(_v.version)
+_LABELS = select(_l.model, _l.label, _l.version, _l.kind, _l.revision).order_by(_l.label)
+_VERSIONS_OF = _VERSIONS.where(_v.model == bindparam("model"))
+_LABELS_OF = _LABELS.where(_l.model == bindparam("model"))
+_BRANCHES = select(_l.line).filter_by(
+    model=bindparam("model"), version=bindparam("version"), kind="branch"
+)
+_REVISIONS = (
+    select(_r.revision, _r.time, _r.message, _r.changed, _r.names, _r.author)
+    .filter_by(model=bindparam("model"), version=bindparam("version"), line=bindparam("line"))
+    .where(_r.revision <= bindparam("newest"))
+    .order_by(_r.revision.desc())
+    .limit(bindparam("limit"))
+)
+_EVENTS = (
+    select(_e.number, _e.time, _e.author, _e.action, _e.label, _e.version, _e.revision)
+    .where(_e.model == bindparam("model"), _e.number < bindparam("before"))
+    .order_by(_e.number.desc())
+    .limit(bindparam("limit"))
+)
+_ORIGINS = (
+    select(_o.version, _o.stamp, _o.born, _v.state)
+    .where(_o.model == bindparam("model"))
+    .outerjoin(versions, and_(_v.model == _o.model, _v.born == _o.born))
+)
+
+
+def list_models(session: Session, only: str | None = None) -> list[ModelInfo]:
+    with session.db.frozen(session):
+        version_rows = session.all(_VERSIONS_OF, model=only) if only else session.all(_VERSIONS)
+        label_rows = session.all(_LABELS_OF, model=only) if only else session.all(_LABELS)
+    found: dict[str, ModelInfo] = {}
+    for row in version_rows:
+        model = found.setdefault(row.model, ModelInfo(row.model, [], {}))
+        model.versions.append(VersionInfo(row.version, row.state, row.revision))
+    for row in label_rows:
+        pin = row.revision if row.kind == "pin" else None
+        found[row.model].labels[row.label] = Label(row.version, pin, branch=row.kind == "branch")
+    return [found[name] for name in sorted(found)]
+
+
+def list_revisions(session: Session, head: Head, before: int | None, limit: int) -> list[Revision]:
+    """A branch's history is its own commits among those of the main line."""
+    check_number("revision", before)
+    check_number("limit", limit)
+    newest = head.revision if before is None else min(head.revision, before - 1)
+    wanted = {"model": head.model, "version": head.version, "newest": newest}
+    found = [
+        Revision(
+            version=head.version,
+            revision=row.revision,
+            time=datetime.fromtimestamp(row.time, UTC),
+            message=row.message,
+            changed=row.changed,
+            names=orjson.loads(row.names),
+            author=row.author,
+        )
+        for line in {MAIN, head.line}
+        for row in session.all(_REVISIONS, **wanted, line=line, limit=min(limit, _LARGEST_LIMIT))
+    ]
+    return sorted(found, key=lambda item: item.revision, reverse=True)[:limit]
+
+
+def list_events(session: Session, model: str, before: int | None, limit: int) -> list[Event]:
+    check_number("number", before)
+    check_number("limit", limit)
+    before = (1 << 63) - 1 if before is None else before
+    rows = session.all(_EVENTS, model=model, before=before, limit=min(limit, _LARGEST_LIMIT))
+    return [
+        Event(**row._asdict() | {"time": datetime.fromtimestamp(row.time, UTC)}) for row in rows
+    ]
+
+
+def list_origins(session: Session, model: str) -> dict[int, Origin]:
+    rows = session.all(_ORIGINS, model=model)
+    return {row.version: Origin(row.stamp, row.born, row.state) for row in rows}
+
+
+def branch_lines(session: Session, head: Head) -> set[int]:
+    return {row.line for row in session.all(_BRANCHES, model=head.model, version=head.version)}

@@ -1,0 +1,141 @@
+"""Read one version's log of changes."""
+
+from collections.abc import Iterator, Sequence
+
+from sqlalchemy import BigInteger, and_, bindparam, cast, func, literal, select
+
+from ...tensor import DataLossError
+from ..records import MAIN, Point, VersionId
+from .changes import COLUMNS, LogEntry
+from .database import Database
+from .heads import is_kept
+from .schema import changes, labels, versions
+
+_FIRST_PAGE, _LARGEST_PAGE = 4, 2048
+_BYTES_AT_ONCE = 4 << 20
+
+_c = changes.c
+_OF_VERSION = and_(_c.model == bindparam("model"), _c.born == bindparam("born"))
+_OF_LINE = and_(_OF_VERSION, _c.line == bindparam("line"))
+_OF_NAME = and_(_OF_VERSION, _c.name == bindparam("name"))
+_IN_RANGE = and_(_c.revision > bindparam("after"), _c.revision <= bindparam("upto"))
+# "+ 0" keeps SQLite on the index by name, where the primary key would scan all variables' rows.
+_OF_NAME_ON_LINE = and_(_OF_NAME, _c.line + 0 == bindparam("line"))
+
+_last = (
+    select(_c.name, func.max(_c.revision).label("revision"))
+    .where(_OF_LINE, _c.revision <= bindparam("upto"))
+    .group_by(_c.name)
+    .subquery()
+)
+_AT = (
+    select(*COLUMNS)
+    .join(_last, and_(_c.name == _last.c.name, _c.revision == _last.c.revision))
+    .where(_OF_LINE)
+)
+_BETWEEN = select(*COLUMNS).where(_OF_LINE, _IN_RANGE).order_by(_c.revision)
+_MAIN_HORIZON = select(versions.c.horizon).filter_by(
+    model=bindparam("model"), born=bindparam("born")
+)
+_BRANCH_HORIZON = select(labels.c.horizon).filter_by(
+    model=bindparam("model"), line=bindparam("line"), kind="branch"
+)
+
+_start = select(*COLUMNS, cast(literal(1), BigInteger).label("depth")).where(
+    _OF_NAME, _c.revision == bindparam("revision"), _c.info.is_not(None)
+)
+_chain = _start.cte("chain", recursive=True)
+_chain = _chain.union_all(
+    select(*COLUMNS, _chain.c.depth + 1).where(
+        _OF_NAME,
+        _c.revision == _chain.c.parent,
+        _c.info.is_not(None),
+        _chain.c.depth < bindparam("most"),
+    )
+)
+_ANCESTORS = select(_chain).order_by(_chain.c.depth)
+
+_BASE_DATA = select(_c.base_data).where(_OF_LINE, _OF_NAME, _c.revision == bindparam("revision"))
+_DELTA_DATA = select(_c.revision, _c.delta_data).where(_OF_NAME_ON_LINE, _IN_RANGE)
+_HAS_BASE = (
+    select(_c.revision).where(_OF_NAME_ON_LINE, _IN_RANGE, _c.base_digest.is_not(None)).limit(1)
+)
+
+
+class Log:
+    """Thread-safe, and without state. Clean-up may remove rows at any time, so whoever reads
+    checks afterwards that the revision is still kept.
+    """
+
+    def __init__(self, db: Database, version: VersionId) -> None:
+        self.db, self.version = db, version
+        self._key = {"model": version.model, "born": version.born}
+
+    def is_kept(self, point: Point) -> bool:
+        return is_kept(self.db.session(), self.version.model, point)
+
+    def entries_at(self, line: int, revision: int) -> list[LogEntry]:
+        """Each variable's last entry on the line."""
+        rows = self.db.session().all(_AT, **self._key, line=line, upto=revision)
+        return list(map(LogEntry.from_row, rows))
+
+    def entries_between(self, line: int, after: int, upto: int) -> list[LogEntry] | None:
+        """All of the line's entries in order, or None if clean-up may have taken some."""
+        session = self.db.session()
+        rows = session.all(_BETWEEN, **self._key, line=line, after=after, upto=upto)
+        if line == MAIN:
+            kept = session.one(_MAIN_HORIZON, **self._key)
+        else:
+            kept = session.one(_BRANCH_HORIZON, model=self.version.model, line=line)
+        return list(map(LogEntry.from_row, rows)) if kept and kept.horizon <= after else None
+
+    def ancestors(self, entry: LogEntry) -> Iterator[LogEntry]:
+        """The entry as it stands now, its parent, and so on, as far as they are kept."""
+        session, most = self.db.session(), _FIRST_PAGE
+        skipped = 0  # Each later page starts with the last entry of the one before.
+        while True:
+            wanted = {"name": entry.name, "revision": entry.revision, "most": most}
+            rows = session.all(_ANCESTORS, **self._key, **wanted)
+            if not rows or rows[0].epoch != entry.epoch:
+                return
+            yield from map(LogEntry.from_row, rows[skipped:])
+            if len(rows) < most:
+                return
+            entry, skipped, most = LogEntry.from_row(rows[-1]), 1, min(most * 8, _LARGEST_PAGE)
+
+    def has_base_after(self, revision: int, entry: LogEntry) -> bool:
+        """Whether the variable has a base on the entry's line, after `revision` and up to it."""
+        wanted = {"name": entry.name, "line": entry.line, "after": revision, "upto": entry.revision}
+        return bool(self.db.session().one(_HAS_BASE, **self._key, **wanted))
+
+    def base_data(self, entry: LogEntry) -> bytes:
+        wanted = {"name": entry.name, "line": entry.line, "revision": entry.revision}
+        row = self.db.session().one(_BASE_DATA, **self._key, **wanted)
+        if not row or row.base_data is None:
+            raise DataLossError("its entry in the catalog is missing")
+        return row.base_data
+
+    def delta_data(self, chain: Sequence[LogEntry]) -> Iterator[bytes | None]:
+        """What the row of each entry holds, unverified. Each is the next one's parent."""
+        for run in _runs(chain):
+            first, last = run[0], run[-1]
+            wanted = {"name": first.name, "line": first.line, "upto": last.revision}
+            rows = self.db.session().all(
+                _DELTA_DATA, **self._key, **wanted, after=first.revision - 1
+            )
+            found = {row.revision: row.delta_data for row in rows}
+            yield from (found.get(entry.revision) for entry in run)
+
+
+def _runs(chain: Sequence[LogEntry]) -> Iterator[list[LogEntry]]:
+    """Stretches that lie together in the log, and whose bytes are few enough to fetch at once."""
+    run: list[LogEntry] = []
+    size = 0
+    for entry in chain:
+        if run and (size > _BYTES_AT_ONCE or entry.line != run[-1].line or entry.kind == "link"):
+            yield run
+            run, size = [], 0
+        run.append(entry)
+        size += entry.delta.size if entry.delta else 0
+    if run:
+        yield run

@@ -1,0 +1,163 @@
+"""The catalog's tables. docs/store-format.md says what each column means.
+
+Apart from `settings`, none has a name of format 1, so a process of that release can only fail.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+FORMAT = 2
+
+tables = MetaData()
+
+
+def _key(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+settings = Table("settings", tables, _key("name", Text), _required("value", Text))
+
+# A row outlives its model, so that revision numbers never repeat.
+counters = Table(
+    "model_counters",
+    tables,
+    _key("model", Text),
+    _required("revision", BigInteger),
+    _required("epoch", BigInteger),
+    _required("writes", BigInteger),
+)
+
+versions = Table(
+    "model_versions",
+    tables,
+    _key("model", Text),
+    _key("version", BigInteger),
+    _required("born", BigInteger),
+    _required("born_epoch", BigInteger),
+    _required("revision", BigInteger),
+    _required("epoch", BigInteger),
+    _required("horizon", BigInteger),
+    _required("state", Text),
+    _required("uploaded", Boolean),
+)
+
+# Apart from `versions`, whose row every commit rewrites.
+descriptions = Table(
+    "model_descriptions",
+    tables,
+    _key("model", Text),
+    _key("version", BigInteger),
+    _required("description", Text),
+)
+
+# A row outlives its version, so that a watched folder does not bring it back.
+origins = Table(
+    "model_origins",
+    tables,
+    _key("model", Text),
+    _key("version", BigInteger),
+    _required("born", BigInteger),
+    _required("stamp", Text),
+    _required("digest", Text),
+)
+
+labels = Table(
+    "model_labels",
+    tables,
+    _key("model", Text),
+    _key("label", Text),
+    _required("version", BigInteger),
+    _required("kind", Text),
+    _required("line", BigInteger),
+    _required("revision", BigInteger),
+    _required("epoch", BigInteger),
+    _required("main_revision", BigInteger),
+    _required("main_epoch", BigInteger),
+    _required("horizon", BigInteger),
+)
+
+revisions = Table(
+    "model_revisions",
+    tables,
+    _key("model", Text),
+    _key("revision", BigInteger),
+    _required("epoch", BigInteger),
+    _required("version", BigInteger),
+    _required("line", BigInteger),
+    _required("main_revision", BigInteger),
+    _required("main_epoch", BigInteger),
+    Column("parent", BigInteger),
+    _required("time", Double),
+    Column("author", Text),
+    _required("message", Text),
+    _required("changed", BigInteger),
+    _required("names", Text),
+    Index("revisions_by_line", "model", "version", "line", "revision"),
+)
+
+receipts = Table(
+    "model_receipts",
+    tables,
+    _key("model", Text),
+    _key("key", Text),
+    _required("request", Text),
+    _required("version", BigInteger),
+    _required("revision", BigInteger),
+    _required("time", Double),
+    sqlite_with_rowid=False,
+)
+
+events = Table(
+    "model_events",
+    tables,
+    _key("model", Text),
+    _key("number", BigInteger),
+    _required("time", Double),
+    Column("author", Text),
+    _required("action", Text),
+    Column("label", Text),
+    Column("version", BigInteger),
+    Column("revision", BigInteger),
+)
+
+changes = Table(
+    "variable_changes",
+    tables,
+    _key("model", Text),
+    _key("born", BigInteger),
+    _key("line", BigInteger),
+    _key("revision", BigInteger),
+    _key("name", Text),
+    _required("epoch", BigInteger),
+    _required("kind", Text),
+    Column("info", Text),
+    _required("parent", BigInteger),
+    _required("claimed_from", BigInteger),
+    Column("base_digest", Text),
+    _required("base_size", BigInteger),
+    Column("base_file", Text),
+    Column("delta_digest", Text),
+    _required("delta_size", BigInteger),
+    Column("delta_file", Text),
+    # Last, so that SQLite reads the columns above without touching these.
+    Column("base_data", LargeBinary),
+    Column("delta_data", LargeBinary),
+    Index("changes_by_name", "model", "born", "name", "revision"),
+)
+
+files = Table("stored_files", tables, _key("key", Text), _required("name", Text))

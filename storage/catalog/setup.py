@@ -1,0 +1,64 @@
+"""Create the catalog's tables, or bring those of an earlier format up to date."""
+
+import uuid
+from collections.abc import Mapping
+
+from sqlalchemy import delete, insert, select
+from sqlalchemy.schema import CreateIndex, CreateTable
+
+from ...tensor import FailedPreconditionError
+from . import _format_1
+from .database import Database, Session
+from .schema import FORMAT, settings, tables
+
+_DEFAULT_WINDOW = {"keep_revisions": "100", "keep_seconds": "60"}
+_SETTINGS = select(settings)
+
+
+def read_settings(session: Session) -> dict[str, str]:
+    if not session.db.has_table(session, settings.name):
+        return {}
+    return {row.name: row.value for row in session.all(_SETTINGS)}
+
+
+def prepare(db: Database, window: Mapping[str, str]) -> str:
+    """Make the catalog usable, record the `window` that clean-up keeps, and return the store's id.
+
+    All of it is one transaction, so a crash leaves the old format or the new.
+    """
+    session = db.session()
+    found = read_settings(session)
+    if _wanted(found, window) == found:
+        return found["id"]
+    with session.locked("schema", "the catalog's set-up"):
+        found = read_settings(session)
+        wanted = _wanted(found, window)
+        is_current = found.get("format") == str(FORMAT)
+        with db.transaction(session, frees_space=is_current, is_long=True):
+            if not found:
+                session.run(CreateTable(settings))
+            if not is_current:
+                _create_tables(session)
+            if found.get("format") == "1":
+                _format_1.move_rows(session)
+            session.run(delete(settings))
+            rows = [{"name": name, "value": value} for name, value in wanted.items()]
+            session.run_many(insert(settings), rows)
+    return wanted["id"]
+
+
+def _wanted(found: dict[str, str], window: Mapping[str, str]) -> dict[str, str]:
+    if found and found.get("format") not in ("1", str(FORMAT)):
+        raise FailedPreconditionError(
+            f"the store has format {found.get('format')}, and this varhouse reads up to format "
+            f"{FORMAT}; upgrade varhouse"
+        )
+    return {"id": uuid.uuid4().hex, **_DEFAULT_WINDOW, **found, **window, "format": str(FORMAT)}
+
+
+def _create_tables(session: Session) -> None:
+    for table in tables.sorted_tables:
+        if table is not settings:
+            session.run(CreateTable(table))
+        for index in table.indexes:
+            session.run(CreateIndex(index))

@@ -1,0 +1,206 @@
+"""Import a Source as a new version, which appears whole and verified, or not at all."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+from typing import IO, Any
+
+from sqlalchemy import delete, func, insert, select, update
+
+from ...loader.tensorflow.graph_edits import current_attachments
+from ...runtime.names import check_number
+from ...tensor import AlreadyExistsError, Source, VariableInfo
+from ...tensor.buffers import Hasher
+from ...tensor.dtypes import Array
+from ...tensor.source import Progress
+from ...tensor.variables import Variables, check_variable_name
+from .. import _disk
+from ..catalog.changes import Blob, LogEntry
+from ..catalog.database import Session
+from ..catalog.descriptions import Description
+from ..catalog.heads import find
+from ..catalog.schema import descriptions, origins, versions
+from ..history.versions import Versions
+from ..records import MAIN, Address, Arrival, Committed, Position, VersionId
+from ..values.files import Files
+from ..values.lease import INLINE_VALUE, Lease
+from .finite import require_finite
+from .group import ADD_CHANGE, ADD_REVISION, revision_row
+from .receipts import ADD_RECEIPT, Receipt
+from .turn import Turn, Turns
+
+_THREADS = 4  # Enough to overlap one file's sync with the reading and hashing of others.
+_ROWS_AT_ONCE = 256
+
+
+class Import:
+    """One import, on its caller's thread. It takes the model's turn only for the last step."""
+
+    def __init__(
+        self,
+        address: Address,
+        source: Source,
+        arrival: Arrival,
+        progress: Progress | None,
+        *,
+        finite_only: bool,
+    ) -> None:
+        self._address, self._source, self._arrival = address, source, arrival
+        self._progress, self._finite_only = progress, finite_only
+        self._reporting = threading.Lock()
+        self._values: dict[str, Blob] = {}
+        self._attachments: dict[str, Blob] = {}
+        key, self._receipt = arrival.idempotency_key, None
+        if key is not None:
+            self._receipt = Receipt.of(Address(address.model), key, address.version, arrival.digest)
+
+    def run(self, turns: Turns, files: Files, stored: Versions) -> Committed:
+        model, session = self._address.model, turns.db.session()
+        for name in self._source.variables:
+            check_variable_name(name)
+        with (
+            _disk.errors(files.values.parent),
+            session.locked(f"import-{model}", f"another import into model {model!r}"),
+            Lease(session, files) as lease,
+            files.temporary() as spool_path,
+            spool_path.open("w+b") as spool,
+        ):
+            if self._receipt and (done := self._receipt.find(session)):
+                return done
+            if self._arrival.stamp and (done := self._earlier_import(session, stored)):
+                return done
+            number = _new_number(session, self._address)
+            self._store_values(lease, spool)
+            for path, attachment in current_attachments(self._source).items():
+                self._attachments[path] = lease.put(attachment.chunks(), attachment.size)
+            lease.sync()
+            unread = self._source.graph.unread if self._source.graph else ()
+            with turns.take(session, model) as turn:
+                version = VersionId(model, *turn.advance())
+                rows = self._changes(version, spool, set(unread))
+                with turn.write(is_long=True):
+                    self._add_version(turn, version, number)
+                    while batch := list(islice(rows, _ROWS_AT_ONCE)):
+                        session.run_many(ADD_CHANGE, batch)
+                    lease.record()
+        return Committed(number, version.born)
+
+    def _earlier_import(self, session: Session, stored: Versions) -> Committed | None:
+        """The import of these very files, if there was one."""
+        model, stamp = self._address.model, self._arrival.stamp
+        query = select(origins).filter_by(model=model).order_by(origins.c.born.desc())
+        if self._address.version is not None:
+            query = query.filter_by(version=self._address.version)
+        if not (origin := session.one(query.limit(1))):
+            return None
+        if origin.stamp != stamp:
+            # Copying a model changes its stamp, so only the content can tell.
+            head = find(session, Address(model, origin.version))
+            known = (
+                stored.open(head).variables if head and head.born == origin.born else Variables()
+            )
+            if origin.digest != self._content_digest(known):
+                return None
+            with session.db.transaction(session):
+                same = update(origins).filter_by(model=model, version=origin.version)
+                session.run(same.values(stamp=stamp))
+        return Committed(origin.version, origin.born)
+
+    def _content_digest(self, known: Mapping[str, VariableInfo]) -> str:
+        """An earlier release may have given the same stored keys the `known` names."""
+        files: dict[str, str] = {}
+        for path, attachment in self._source.attachments.items():
+            hasher = Hasher()
+            for chunk in attachment.chunks():
+                hasher.update(chunk)
+            files[path] = hasher.hexdigest()
+        values = {
+            known.get(info.keys[0] if info.keys else name, info).name: self._source.digest(name)
+            for name, info in self._source.variables.items()
+        }
+        return _digest(values, files)
+
+    def _store_values(self, lease: Lease, spool: IO[bytes]) -> None:
+        """Put large values in files, and small ones in `spool` until the catalog takes them."""
+
+        def store(info: VariableInfo) -> None:
+            self._values[info.name], data = lease.put_value(info, self._pieces(info))
+            if data is not None:
+                spool.write(data)
+
+        infos = self._source.variables.values()
+        pool = ThreadPoolExecutor(_THREADS, "varhouse-import")
+        try:
+            large = pool.map(store, [info for info in infos if info.nbytes > INLINE_VALUE])
+            for info in infos:
+                if info.nbytes <= INLINE_VALUE:
+                    store(info)
+            list(large)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _pieces(self, info: VariableInfo) -> Iterator[Array]:
+        position = 0
+        for piece in self._source.pieces(info.name):
+            if self._finite_only:
+                require_finite(info, piece, position, None)
+            yield piece
+            position += piece.size
+            if self._progress:
+                with self._reporting:
+                    self._progress(piece.nbytes)
+
+    def _changes(
+        self, version: VersionId, spool: IO[bytes], unread: set[str]
+    ) -> Iterator[dict[str, Any]]:
+        spool.seek(0)
+        for name, info in self._source.variables.items():
+            blob = self._values[name]
+            marked = replace(info, unread=True) if name in unread else info
+            entry = LogEntry(name, MAIN, version.born, version.epoch, "whole", marked, base=blob)
+            yield entry.to_row(version, None if blob.file else spool.read(blob.size), None)
+
+    def _add_version(self, turn: Turn, version: VersionId, number: int) -> None:
+        source, arrival, session = self._source, self._arrival, turn.session
+        key, (_, born, epoch) = {"model": turn.model, "version": number}, version
+        row = {"born": born, "born_epoch": epoch, "revision": born, "epoch": epoch, "horizon": born}
+        session.run(insert(versions), **key, **row, state=arrival.state, uploaded=arrival.uploaded)
+        text = Description(source.format, source.tags, source.signatures, self._attachments).text()
+        session.run(insert(descriptions), **key, description=text)
+        position = Position(version.point, MAIN, version.point)
+        first = revision_row(turn, number, position, None, list(source), "import", arrival.author)
+        session.run(ADD_REVISION, **first)
+        if arrival.stamp:
+            parts = self._values, self._attachments
+            digest = _digest(*({name: b.digest for name, b in part.items()} for part in parts))
+            session.run(delete(origins).filter_by(**key))
+            session.run(insert(origins), **key, born=born, stamp=arrival.stamp, digest=digest)
+        if self._receipt:
+            session.run(ADD_RECEIPT, **self._receipt.row(Committed(number, born), turn.now))
+        action = "upload" if arrival.uploaded else "import"
+        turn.add_event(action, arrival.author, version=number, revision=born)
+
+
+def _new_number(session: Session, address: Address) -> int:
+    model, number = address.model, address.version
+    if number is None:
+        highest = (
+            select(func.max(t.c.version)).where(t.c.model == model) for t in (versions, origins)
+        )
+        number = 1 + max(session.one(query)[0] or 0 for query in highest)
+        check_number("version", number)
+    elif find(session, Address(model, number)):
+        raise AlreadyExistsError(
+            f"model {model!r} already has a version {number}, which is kept as it is; "
+            "use a new number"
+        )
+    return number
+
+
+def _digest(values: Mapping[str, str], files: Mapping[str, str]) -> str:
+    hasher = Hasher()
+    for name, digest in [*sorted(values.items()), *sorted(files.items())]:
+        hasher.update(f"{name}\0{digest}\0".encode())
+    return hasher.hexdigest()

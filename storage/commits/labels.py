@@ -1,0 +1,134 @@
+"""The writes that make no revision: labels, branches, states, and deleting."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import bindparam, delete, insert, select, update
+
+from ...runtime.names import check_name
+from ...runtime.records import VersionState
+from ...tensor import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
+from ..catalog.heads import head_at
+from ..catalog.schema import descriptions, labels, receipts, revisions, versions
+from ..records import MAIN, Address, Committed, Point, Position
+from .turn import Turn
+
+_NOWHERE = Point(0, 0)
+
+_l = labels.c
+_NAMED = _l.model == bindparam("model"), _l.label == bindparam("label")
+_LABEL = select(_l.kind, _l.version, _l.line).where(*_NAMED)
+_REMOVE, _ADD = delete(labels).where(*_NAMED), insert(labels)
+
+
+def _find(turn: Turn, label: str) -> Any:
+    return turn.session.one(_LABEL, model=turn.model, label=label)
+
+
+def _put(turn: Turn, label: str, version: int, kind: str, position: Position) -> None:
+    (main_revision, main_epoch), line, (revision, epoch) = position
+    row = {"model": turn.model, "label": label, "version": version, "kind": kind, "line": line}
+    row |= {"main_revision": main_revision, "main_epoch": main_epoch, "horizon": 0}
+    turn.session.run(_REMOVE, model=turn.model, label=label)
+    turn.session.run(_ADD, **row, revision=revision, epoch=epoch)
+
+
+def require_no_branch(turn: Turn, label: str) -> None:
+    row = _find(turn, label)
+    if row and row.kind == "branch":
+        raise AlreadyExistsError(
+            f"{label!r} is a branch of model {turn.model!r}, so it cannot be set; choose another "
+            "name, or discard the branch by removing its label"
+        )
+
+
+def pin_label(turn: Turn, label: str, version: int, position: Position, author: str | None) -> None:
+    """Within the turn's write."""
+    _put(turn, label, version, "pin", position)
+    revision = position.point.revision
+    turn.add_event("set_label", author, label=label, version=version, revision=revision)
+
+
+def set_label(
+    turn: Turn, label: str, version: int | None, revision: int | None, author: str | None
+) -> Committed:
+    check_name("label", label)
+    if version is None and revision is None:
+        raise InvalidArgumentError("a label needs a version to follow or a revision to pin")
+    head = head_at(turn.session, Address(turn.model, version), revision, any_line=True)
+    require_no_branch(turn, label)
+    with turn.write():
+        if revision is None:
+            _put(turn, label, head.version, "follow", Position(_NOWHERE, MAIN, _NOWHERE))
+            turn.add_event("set_label", author, label=label, version=head.version)
+        else:
+            pin_label(turn, label, head.version, head.position, author)
+    return Committed(head.version, head.revision)
+
+
+def add_branch(turn: Turn, label: str, version: int | None, author: str | None) -> Committed:
+    """Nothing happens if there is such a branch already."""
+    check_name("label", label)
+    if row := _find(turn, label):
+        if row.kind != "branch" or version not in (None, row.version):
+            found = f"a branch of version {row.version}" if row.kind == "branch" else "a label"
+            raise AlreadyExistsError(
+                f"model {turn.model!r} already has {found} named {label!r}; choose another name "
+                "for the branch, or remove that label"
+            )
+        head = head_at(turn.session, Address(turn.model, label=label))
+    else:
+        head = head_at(turn.session, Address(turn.model, version))
+        with turn.write():
+            _put(turn, label, head.version, "branch", Position(_NOWHERE, turn.number, _NOWHERE))
+            turn.add_event(
+                "branch", author, label=label, version=head.version, revision=head.revision
+            )
+    return Committed(head.version, head.revision)
+
+
+def remove_label(turn: Turn, label: str, author: str | None) -> None:
+    """A branch goes with its revisions. Clean-up removes its changes."""
+    model, session = turn.model, turn.session
+    head = head_at(session, Address(model, label=label))
+    is_branch = head.line != MAIN and not head.pinned
+    pins = select(_l.label).filter_by(model=model, line=head.line, kind="pin").order_by(_l.label)
+    if is_branch and (named := session.all(pins)):
+        raise FailedPreconditionError(
+            f"the labels {', '.join(row.label for row in named)} pin commits of branch {label!r}; "
+            "move or remove them first"
+        )
+    with turn.write(frees_space=True):
+        session.run(_REMOVE, model=model, label=label)
+        if is_branch:
+            session.run(
+                delete(revisions).filter_by(model=model, version=head.version, line=head.line)
+            )
+        turn.add_event("remove_label", author, label=label, version=head.version)
+
+
+def set_states(turn: Turn, states: Mapping[int, VersionState]) -> None:
+    with turn.write() as session:
+        for version, state in states.items():
+            row = update(versions).filter_by(model=turn.model, version=version)
+            session.run(row.values(state=state))
+
+
+def remove(turn: Turn, address: Address, author: str | None) -> None:
+    """Delete a version, or the whole model. Clean-up removes the changes and the files."""
+    model, version, session = address.model, address.version, turn.session
+    if address.label is not None:
+        raise InvalidArgumentError("delete takes a model or a version; use remove_label for labels")
+    key = {"model": model} | ({} if version is None else {"version": version})
+    if not session.one(select(versions.c.born).filter_by(**key).limit(1)):
+        head_at(session, address)
+    named = session.all(select(_l.label).filter_by(**key).order_by(_l.label))
+    if named and version is not None:
+        raise FailedPreconditionError(
+            f"version {version} of model {model!r} has the labels "
+            f"{', '.join(row.label for row in named)}; move or remove them first"
+        )
+    with turn.write(frees_space=True, is_long=True):
+        for table in (labels, revisions, receipts, descriptions, versions):
+            session.run(delete(table).filter_by(**key))
+        turn.add_event("delete", author, version=version)

@@ -1,0 +1,89 @@
+"""What a commit, a revert or a merge is to make of each variable. Nothing is written here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ...tensor import ConflictError, Operation
+from ...tensor.evaluation import Edit, evaluate
+from ..history.difference import differing_entries
+from ..history.paths import rows_between
+from ..history.revision import StoredRevision
+from ..records import MAIN
+from ..values.state import State
+
+_COPIED_BYTES = 1 << 20
+_NAMES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Link:
+    """Take the value of another entry, without copying it."""
+
+    target: State
+
+
+class Step(NamedTuple):
+    """On a branch, any step claims its variable. A restored claim is `claimed_from` its old one."""
+
+    change: Edit | Link | Literal["unchanged", "removed", "released"]
+    claimed_from: int | None = None
+
+
+Plan = dict[str, Step]
+
+
+def plan_commit(parent: StoredRevision, operations: Sequence[Operation], limit: int) -> Plan:
+    edits = evaluate(parent, operations, limit)
+    plan = {name: Step(edit or "removed") for name, edit in edits.items()}
+    if parent.position.line != MAIN and plan.keys() - parent.claims.keys():
+        # Ids go with their rows, so a branch claims a table and what it indexes together.
+        plan = dict.fromkeys(sorted(parent.tables.claimed_with(plan)), Step("unchanged")) | plan
+    return plan
+
+
+def plan_revert(parent: StoredRevision, target: StoredRevision) -> Plan:
+    if parent.position.line == MAIN:
+        return {name: _become(parent, target, name) for name in differing_entries(parent, target)}
+    plan = dict.fromkeys(sorted(parent.claims.keys() - target.claims.keys()), Step("released"))
+    for name, claim in target.claims.items():
+        plan[name] = _become(parent, target, name)._replace(claimed_from=claim.claimed_from)
+    return plan
+
+
+def conflicts(branch: StoredRevision) -> dict[str, bool]:
+    """For each claim, whether the main line has changed the variable since."""
+    main = branch.main
+    return {
+        n: main.changed_at(n) != claim.claimed_from for n, claim in sorted(branch.claims.items())
+    }
+
+
+def plan_merge(main: StoredRevision, branch: StoredRevision, label: str, *, force: bool) -> Plan:
+    names = [name for name, has_changed in conflicts(branch).items() if has_changed]
+    if names and not force:
+        shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
+        more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
+        raise ConflictError(
+            f"the main line has changed {shown}{more} since branch {label!r} first wrote there; "
+            "stage the change again on a new branch, or merge with force to discard those changes",
+            [{"name": name} for name in names],
+        )
+    return {name: _become(main, branch, name) for name in branch.claims}
+
+
+def _become(parent: StoredRevision, target: StoredRevision, name: str) -> Step:
+    """The cheapest step that gives the variable the value it has in `target`."""
+    old, new = parent.manifest.get(name), target.manifest.get(name)
+    if not new:
+        return Step("removed")
+    if old and old.revision == new.revision:
+        return Step("unchanged")
+    state, info = target.state(new), new.variable
+    if max(state.value.nbytes, state.base_size) <= _COPIED_BYTES:
+        return Step(Edit(info, target.read(name)))
+    rows = rows_between(parent.owner.values, old, new) if old else None
+    if not old or rows is None:
+        return Step(Link(state))
+    before = parent.read(name, indices=rows[: rows.searchsorted(old.variable.shape[0])])
+    return Step(Edit(info, target.read(name, indices=rows), rows, before))

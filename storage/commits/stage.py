@@ -1,0 +1,169 @@
+"""Turn a plan into what the log holds: results, and no more of them than changed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tensor import DataLossError, VariableInfo
+from ...tensor.buffers import Buffer, Hasher
+from ...tensor.delta import Delta
+from ...tensor.dtypes import Array
+from ...tensor.evaluation import Edit
+from ...tensor.source import piece_length
+from ..catalog.changes import Blob, LogEntry
+from ..history.revision import StoredRevision
+from ..records import MAIN, Point
+from ..values.lease import INLINE_VALUE, Lease
+from ..values.state import State
+from ..values.value import Purpose, Value
+from .finite import require_finite
+from .plans import Link, Step
+
+_INLINE_DELTA = 4 << 20
+_WHOLE_DELTA_SHARE = 1 / 4  # A whole assignment that changes more is stored whole.
+_SAMPLED_FROM, _SAMPLES = 1 << 20, 64
+
+
+class Staged(NamedTuple):
+    """An entry, with the bytes that go into its row, and its value if it has one."""
+
+    entry: LogEntry
+    state: State | None = None
+    base_data: Buffer | None = None
+    delta_data: Buffer | None = None
+
+
+class Stager:
+    """Stages the steps of the one commit that leads from `parent` to `point`."""
+
+    def __init__(
+        self, parent: StoredRevision, point: Point, lease: Lease, *, finite_only: bool
+    ) -> None:
+        self._parent, self._point, self._lease = parent, point, lease
+        self._line, self._finite_only = parent.position.line, finite_only
+
+    def stage(self, name: str, step: Step) -> Staged | None:
+        """None if there is nothing to record."""
+        old, claim = self._parent.manifest.get(name), self._parent.claims.get(name)
+        entry = LogEntry(name, self._line, *self._point, "removed")
+        is_new_claim = False
+        if self._line != MAIN:
+            origin = claim.claimed_from if claim else self._parent.main.changed_at(name)
+            origin = origin if step.claimed_from is None else step.claimed_from
+            entry = replace(entry, claimed_from=origin)
+            is_new_claim = not claim or claim.claimed_from != origin
+        change = step.change
+        if change == "released":
+            return Staged(replace(entry, kind="released"))
+        if isinstance(change, Link):
+            return self._link(entry, change.target, old)
+        if isinstance(change, Edit):
+            entry = replace(entry, info=change.info)
+            delta = self._delta(old, change) if old else None
+            if not old or not delta:
+                return self._whole(entry, change.value, old)
+            if len(delta.indices) or old.info != change.info:
+                return self._with_delta(entry, delta, old)
+        elif change == "removed" or not old:
+            return Staged(entry) if old or is_new_claim else None
+        if not is_new_claim:
+            return None
+        return self._with_delta(replace(entry, info=old.info), Delta.empty(old.variable.dtype), old)
+
+    def _delta(self, old: LogEntry, edit: Edit) -> Delta | None:
+        info, before = edit.info, old.variable
+        if edit.old is not None:
+            flat = edit.old.reshape(-1)
+            return Delta.between(
+                lambda start, stop: flat[start:stop],
+                flat.size,
+                edit.value,
+                info.shape,
+                rows=edit.rows,
+            )
+        if not _differs_only_in_length(before, info):
+            return None
+        try:
+            value = self._parent.state(old).value
+            if _is_mostly_new(value, edit.value):
+                return None
+            return Delta.between(
+                lambda start, stop: value.span(start, stop, Purpose.REUSE),
+                min(value.size, info.size),
+                edit.value,
+                info.shape,
+                budget=edit.value.nbytes * _WHOLE_DELTA_SHARE,
+            )
+        except DataLossError:
+            return None  # Assigning a damaged variable is how it gets repaired.
+
+    def _with_delta(self, entry: LogEntry, delta: Delta, old: LogEntry) -> Staged:
+        before = self._parent.state(old)
+        if self._finite_only:
+            places = delta.indices.astype(np.int64)[:, None] * delta.unit + np.arange(delta.unit)
+            require_finite(entry.variable, delta.values.ravel(), places.ravel(), before.value)
+        data = delta.encode()
+        if len(data) > _INLINE_DELTA:
+            blob, data = self._lease.put([data], len(data)), None
+        else:
+            blob = Blob(Hasher().update(data).hexdigest(), len(data))
+        entry = replace(entry, kind="delta", parent=old.revision, delta=blob)
+        state = self._parent.derive(old, lambda parent: parent.after(entry, delta))
+        if state.wants_base and max(state.base_size, state.value.nbytes) <= INLINE_VALUE:
+            return self._with_base(entry, state.value.pieces(Purpose.REUSE))._replace(
+                delta_data=data
+            )
+        return Staged(entry, state, delta_data=data)
+
+    def _whole(self, entry: LogEntry, value: Array, old: LogEntry | None) -> Staged:
+        flat, step = value.reshape(-1), piece_length(entry.variable.dtype)
+        pieces = (flat[start : start + step] for start in range(0, flat.size, step))
+        return self._with_base(replace(entry, kind="whole"), self._checked(entry, pieces, old))
+
+    def _with_base(self, entry: LogEntry, pieces: Iterator[Array]) -> Staged:
+        info, contents = entry.variable, self._parent.owner.values.contents
+        blob, data = self._lease.put_value(info, pieces)
+        if data is None:
+            value = contents.mapped(blob, info, self._lease.names[str(blob.file)])
+        else:
+            value = contents.inline(data, info)
+        entry = replace(entry, base=blob)
+        return Staged(entry, State.of_base(entry, value), base_data=data)
+
+    def _link(self, entry: LogEntry, target: State, old: LogEntry | None) -> Staged:
+        entry = replace(entry, kind="link", info=target.entry.info, parent=target.entry.revision)
+        if self._finite_only:
+            for _ in self._checked(entry, target.value.pieces(Purpose.READ), old):
+                pass
+        return Staged(entry, target.after(entry, None))
+
+    def _checked(
+        self, entry: LogEntry, pieces: Iterator[Array], old: LogEntry | None
+    ) -> Iterator[Array]:
+        position, kind = 0, entry.variable.dtype.kind
+        for piece in pieces:
+            # The old value may be damaged, so it is opened only where it matters.
+            if self._finite_only and kind in ("float", "complex") and not np.isfinite(piece).all():
+                before = self._parent.state(old).value if old else None
+                require_finite(entry.variable, piece, position, before)
+            position += piece.size
+            yield piece
+
+
+def _differs_only_in_length(old: VariableInfo, new: VariableInfo) -> bool:
+    if len(old.shape) != len(new.shape) or old.shape[1:] != new.shape[1:]:
+        return False
+    return replace(old, shape=new.shape, declared_shape=new.declared_shape) == new
+
+
+def _is_mostly_new(old: Value, new: Array) -> bool:
+    """Whether a sample shows that looking for a delta would be in vain."""
+    size = min(old.size, new.size)
+    if size < _SAMPLED_FROM or not new.flags.c_contiguous:
+        return False
+    places = np.sort(np.random.default_rng(0).integers(size, size=_SAMPLES))
+    before, sample = old.elements(places, Purpose.READ), new.reshape(-1)[places]
+    delta = Delta.between(lambda start, stop: before[start:stop], _SAMPLES, sample, sample.shape)
+    return delta is None or len(delta.indices) > _SAMPLES // 2

@@ -1,0 +1,1 @@
+"""Reading history: a revision as a Source, and what changed between revisions."""

@@ -1,0 +1,86 @@
+"""How two revisions differ, read from no more than the variables and rows that were written."""
+
+import math
+from collections.abc import Iterator
+
+from ...tensor import Source, VariableInfo, diff
+from ...tensor.dtypes import Array
+from ...tensor.selection import Selection
+from ...tensor.source import piece_length
+from ...tensor.variables import Variables, shown_name
+from ..records import MAIN, Touched
+from .paths import rows_between
+from .revision import StoredRevision
+
+_MEASURES = ("kind", "elements_changed", "rows_changed", "max_error", "new_non_finite")
+
+
+def differing_entries(one: StoredRevision, other: StoredRevision) -> list[str]:
+    """The stored names that one of the two has written since the other, sorted."""
+    earlier, later = sorted(revision.position.main.revision for revision in (one, other))
+    entries = one.owner.log.entries_between(MAIN, earlier, later)
+    if entries is None:
+        names = one.manifest.names() | other.manifest.names()
+    else:
+        names = {*(entry.name for entry in entries), *one.claims, *other.claims}
+    return sorted(n for n in names if one.manifest.changed_at(n) != other.manifest.changed_at(n))
+
+
+def touched(before: StoredRevision | None, after: StoredRevision) -> list[str]:
+    """The variables and tables that differ or, with nothing `before`, that `after` itself wrote."""
+    if before is None:
+        manifest = after.manifest
+        names = [name for name in manifest.names() if manifest.changed_at(name) == after.revision]
+    else:
+        names = differing_entries(before, after)
+    return sorted(set(map(shown_name, names)))
+
+
+def difference(before: StoredRevision | None, after: StoredRevision, name: str) -> Touched:
+    """How a touched variable differs. With nothing `before`, what an import wrote is added."""
+    old, new = before.manifest.get(name) if before else None, after.manifest.get(name)
+    if not new:
+        return Touched(name, old.variable.spec, None, "removed") if old else _written(name)
+    if before is None or not old:
+        is_known = before is not None or after.revision == after.owner.log.version.born
+        return Touched(name, None, new.variable.spec, "added" if is_known else "written")
+    specs, info = (old.variable.spec, new.variable.spec), new.variable
+    rows = None
+    if old.variable.shape == info.shape and 0 < math.prod(info.shape[1:]) <= piece_length(
+        info.dtype
+    ):
+        rows = rows_between(after.owner.values, old, new)
+    found = diff(_Part(before, name, rows), _Part(after, name, rows)).changed
+    if not found:  # Written, but with the value that it had.
+        return Touched(name, *specs, "changed", 0, 0, None, 0, [])
+    measured = {key: getattr(found[0], key) for key in _MEASURES}
+    first = found[0].first_rows if rows is None else rows[found[0].first_rows].tolist()
+    return Touched(name, *specs, **measured, first_rows=first)
+
+
+def _written(table: str) -> Touched:
+    return Touched(table, None, None, "written")
+
+
+class _Part(Source):
+    """One variable of a source, whose pieces hold only `rows`, if those are given."""
+
+    def __init__(self, source: Source, name: str, rows: Array | None) -> None:
+        self._source, self._rows = source, rows
+        self._variables = Variables([source.variables[name]])
+
+    @property
+    def variables(self) -> Variables:
+        return self._variables
+
+    def _read(self, info: VariableInfo, selection: Selection) -> Array:
+        return self._source._read(info, selection)
+
+    def pieces(self, name: str) -> Iterator[Array]:
+        if self._rows is None:
+            yield from super().pieces(name)
+            return
+        info = self.variables[name]
+        step = piece_length(info.dtype) // math.prod(info.shape[1:])
+        for start in range(0, len(self._rows), step):
+            yield self.read(name, indices=self._rows[start : start + step]).reshape(-1)

@@ -1,0 +1,1 @@
+"""Looking after a store: new bases, clean-up, checks and backups."""

@@ -1,0 +1,65 @@
+"""Copy a live store, history included, into an empty one of either kind."""
+
+from typing import Any
+
+from sqlalchemy import Boolean, Table, delete, insert, select
+
+from ...tensor import AlreadyExistsError, DataLossError
+from ...tensor.source import Progress
+from ..catalog.database import Session
+from ..catalog.schema import counters, files, settings, tables
+from ..values.contents import Contents
+from ..values.files import Files
+from ..values.lease import Lease
+from .sweep import READERS_LOCK
+from .verify import survey
+
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 1000, 1 << 20
+_WINDOW = settings.c.name.startswith("keep_")
+
+
+def backup(
+    old: Session, contents: Contents, new: Session, destination: Files, progress: Progress | None
+) -> None:
+    """The copy keeps its own identity: from here on, its revisions are other ones."""
+    if new.one(select(counters).limit(1)):
+        raise AlreadyExistsError("the destination already holds models; choose an empty one")
+    with (
+        old.locked(READERS_LOCK, "a clean-up", shared=True),
+        new.locked(READERS_LOCK, "a clean-up", shared=True),  # It keeps the connection talking.
+        Lease(new, destination) as lease,
+        new.db.transaction(new, is_long=True),
+    ):
+        new.run(delete(settings).where(_WINDOW))
+        with old.db.frozen(old):
+            for table in tables.sorted_tables:
+                if table is not files:
+                    _copy_rows(old, new, table)
+        problems, users = survey(new)
+        if problems:
+            raise DataLossError(f"cannot back up {problems[0]}")
+        for (blob, dtype, shape), owners in users.items():
+            try:
+                data = contents.read(blob, dtype, shape, cached=False)
+            except DataLossError as error:
+                raise DataLossError(f"cannot back up {owners[0]}: {error}") from None
+            lease.put([data], blob.size, dtype, shape, cached=False)
+            if progress:
+                progress(blob.size)
+        lease.sync()
+        lease.record()
+
+
+def _copy_rows(old: Session, new: Session, table: Table) -> None:
+    query = select(table).where(_WINDOW) if table is settings else select(table)
+    add, flags = insert(table), [c.name for c in table.c if isinstance(c.type, Boolean)]
+    rows: list[dict[str, Any]] = []
+    size = 0
+    for row in old.stream(query):
+        fields = row._asdict()
+        rows.append(fields | {name: bool(fields[name]) for name in flags})  # SQLite gives 0 or 1.
+        size += sum(len(value) for value in row if isinstance(value, bytes | str))
+        if len(rows) >= _ROWS_AT_ONCE or size >= _BYTES_AT_ONCE:
+            new.run_many(add, rows)
+            rows, size = [], 0
+    new.run_many(add, rows)

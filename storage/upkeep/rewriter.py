@@ -1,0 +1,171 @@
+"""Give long chains of deltas a new base, in the background."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, update
+
+from ...runtime.forks import on_fork
+from ...tensor import VarhouseError
+from ...tensor.buffers import Hasher
+from ...tensor.dtypes import Array
+from ..catalog.changes import LogEntry
+from ..catalog.database import closed
+from ..catalog.schema import changes
+from ..values.cache import Values
+from ..values.files import Files
+from ..values.lease import Lease
+from ..values.state import State
+from ..values.value import Purpose
+
+_log = logging.getLogger("varhouse")
+_CATCH_UPS = 4
+_PAUSE_AFTER_FAILURE = 2.0
+
+_ROW = ("model", "born", "line", "revision", "name", "epoch")
+_BASE = ("base_digest", "base_size", "base_file", "base_data")
+_ADD_BASE = (
+    update(changes)
+    .filter_by(**{column: bindparam(f"its_{column}") for column in _ROW})
+    .values({column: bindparam(f"its_{column}") for column in _BASE})
+)
+
+
+class _Variable(NamedTuple):
+    values: Values
+    line: int
+    name: str
+
+
+class Rewriter:
+    """One thread, while there is work. Asking never blocks, and no commit waits for the result.
+
+    A base is added to a row that exists, in a transaction of one statement. It changes no value, so
+    it needs no turn, and a failure costs only time.
+    """
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._start_afresh()
+        on_fork(child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        self._changed = threading.Condition()
+        self._stop = threading.Event()
+        self._wanted: dict[_Variable, bool] = {}  # Whether this process may write the base.
+        self._thread: threading.Thread | None = None
+        self._is_working = False
+        self._begun = self._ended = 0
+
+    def rewrite(self, values: Values, state: State) -> None:
+        self._want(_Variable(values, state.entry.line, state.entry.name), may_write=True)
+
+    def adopt(self, values: Values, state: State) -> None:
+        """Move to a newer base if a writer has made one. This lets go of the changed rows."""
+        self._want(_Variable(values, state.entry.line, state.entry.name), may_write=False)
+
+    def finish(self) -> None:
+        """Wait for what has been asked so far."""
+        with self._changed:
+            last = self._begun + len(self._wanted)
+            self._changed.wait_for(lambda: self._ended >= last or not self._is_working)
+
+    def stop(self) -> None:
+        """Give up what is unfinished. The variable's next writer takes it up."""
+        with self._changed:
+            self._stop.set()
+
+    def join(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def _want(self, variable: _Variable, *, may_write: bool) -> None:
+        with self._changed:
+            if self._stop.is_set():
+                return
+            self._wanted[variable] = may_write or self._wanted.get(variable, False)
+            if not self._is_working:
+                self._thread = threading.Thread(target=self._work, name="varhouse-rewrite")
+                self._thread.daemon = True
+                self._thread.start()
+                self._is_working = True
+
+    def _work(self) -> None:
+        while job := self._next():
+            variable, may_write = job
+            try:
+                self._rebase(variable, may_write=may_write)
+            except Exception as error:
+                if not self._stop.is_set():
+                    trace = not isinstance(error, VarhouseError)
+                    _log.warning("no new base for %r: %s", variable.name, error, exc_info=trace)
+                    self._end_job()
+                    self._stop.wait(_PAUSE_AFTER_FAILURE if self._wanted else 0)
+            self._end_job()
+
+    def _next(self) -> tuple[_Variable, bool] | None:
+        with self._changed:
+            if self._stop.is_set() or not self._wanted:
+                self._wanted, self._is_working = {}, False
+                self._changed.notify_all()
+                return None
+            self._begun += 1
+            variable = next(iter(self._wanted))
+            return variable, self._wanted.pop(variable)
+
+    def _end_job(self) -> None:
+        with self._changed:
+            self._ended = self._begun
+            self._changed.notify_all()
+
+    def _rebase(self, variable: _Variable, *, may_write: bool) -> None:
+        values, line, name = variable
+        state = values.newest(line, name)
+        if not state or not state.wants_base:
+            return
+        has_base = values.log.has_base_after(state.since, state.entry)
+        if not has_base and not (may_write and self._write_base(values, state)):
+            return
+        fresh = values.replay(state.entry, lambda _: None)
+        if fresh.value.nbytes <= values.contents.memory.budget:
+            for _ in self._pieces(fresh, Purpose.READ):  # So that no request has to verify it.
+                pass
+        # Whoever next needs the newest value replays what little is left.
+        for _ in range(_CATCH_UPS):
+            newest = values.newest(line, name)
+            if newest and newest.entry.revision > fresh.entry.revision:
+                fresh = _continued(values, fresh, newest.entry)
+        values.rebased(fresh)
+
+    def _write_base(self, values: Values, state: State) -> bool:
+        """False if another process is at it."""
+        entry, version, db = state.entry, values.log.version, values.log.db
+        variable = Hasher().update(ascii((version, entry.line, entry.name)).encode()).hexdigest()
+        session = db.session()
+        unlock = db.try_lock(session, f"rewrite-{variable[:16]}")
+        if not unlock:
+            return False
+        try:
+            with Lease(session, self._files, paced=True) as lease:
+                base, data = lease.put_value(entry.variable, self._pieces(state, Purpose.REUSE))
+                lease.sync()
+                row = replace(entry, base=base).to_row(version, data, None)
+                with db.transaction(session):
+                    session.run(_ADD_BASE, **{f"its_{key}": row[key] for key in (*_ROW, *_BASE)})
+                    lease.record()
+        finally:
+            unlock()
+        return True
+
+    def _pieces(self, state: State, purpose: Purpose) -> Iterator[Array]:
+        for piece in state.value.pieces(purpose):
+            if self._stop.is_set():
+                raise closed()
+            yield piece
+
+
+def _continued(values: Values, start: State, entry: LogEntry) -> State:
+    return values.replay(entry, lambda e: start if e.revision == start.entry.revision else None)

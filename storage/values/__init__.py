@@ -1,0 +1,1 @@
+"""Values: their files, and a mapped base with the rows changed since."""

@@ -1,0 +1,138 @@
+"""The cells of one variable that have changed, in the order of their writing."""
+
+import threading
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...tensor.dtypes import Array
+from .memory import Memory
+
+_DICT_ENTRY_BYTES = 100
+_STEPS_BACK = 32
+_VIEWS_KEPT = 16
+_PRIVATE_BYTES = 32 << 20
+
+
+class Visible(NamedTuple):
+    """The ascending cells that a value has in a journal, and the slot of each."""
+
+    cells: Array
+    slots: Array
+
+
+class Journal:
+    """Each write of a cell takes the next slot, and no slot ever changes.
+
+    So a value is just a count of slots, and sees in each cell the last write below that count. Any
+    thread may read while one appends, and neither waits or copies. The journal belongs to one
+    `line` of history; others put journals of their own on top.
+    """
+
+    def __init__(self, line: int, cell: int, dtype: np.dtype[Any], memory: Memory) -> None:
+        self.line, self._cell, self._dtype, self._memory = line, cell, dtype, memory
+        self._appending = threading.Lock()
+        self._count = 0
+        # The slots lie in segments, so that growing copies nothing. `_starts` ends with their sum.
+        self._segments: list[Array] = []
+        self._starts = np.zeros(1, np.int64)
+        self._cell_of = self._previous = np.empty(0, np.int64)
+        # Each cell's last slot: in a dict, or once that is larger, plus one in an array.
+        self._last: dict[int, int] | Array = {}
+        self._views: dict[int, Visible] = {}
+
+    def append(self, count: int, cells: Array, values: Array, cell_count: int) -> bool:
+        """Write distinct cells of a tensor that has `cell_count`, if `count` is still the end."""
+        with self._appending:
+            if count != self._count:
+                return False
+            stop = count + len(cells)
+            self._make_room(stop, cell_count)
+            self._store(count, values)
+            self._cell_of[count:stop] = cells
+            self._previous[count:stop] = self._last_slots(cells)
+            # Last, because readers follow it to all of the above.
+            if isinstance(self._last, dict):
+                self._last.update(zip(cells.tolist(), range(count, stop), strict=True))
+            else:
+                self._last[cells] = np.arange(count + 1, stop + 1)
+            self._count = stop
+            return True
+
+    def slots(self, count: int, cells: Array) -> Array:
+        """Where the value with `count` slots has each cell, or -1."""
+        if count not in self._views:
+            slots = self._last_slots(cells)
+            for _ in range(_STEPS_BACK):
+                is_later = slots >= count
+                if not is_later.any():
+                    return slots
+                slots[is_later] = self._previous[slots[is_later]]
+        visible = self.visible(count)
+        at = np.minimum(visible.cells.searchsorted(cells), len(visible.cells) - 1)
+        return np.where(visible.cells[at] == cells, visible.slots[at], -1)
+
+    def visible(self, count: int) -> Visible:
+        """An index for one value. It pays for a scan, and for a value far in the past."""
+        found = self._views.get(count)
+        if found is None:
+            previous, is_last = self._previous[:count], np.ones(count, bool)
+            is_last[previous[previous >= 0]] = False
+            slots = np.flatnonzero(is_last)
+            slots = slots[np.argsort(self._cell_of[slots])]
+            found = Visible(self._cell_of[slots], slots)
+            self._views = dict([*self._views.items(), (count, found)][-_VIEWS_KEPT:])
+        return found
+
+    def copy(self, slots: Array, out: Array, places: Array) -> None:
+        """Put the cells in `slots` into these `places` of `out`."""
+        starts = self._starts
+        if len(starts) == 2:
+            out[places] = self._segments[0].take(slots, axis=0)
+            return
+        numbers = starts.searchsorted(slots, "right") - 1
+        for number in np.flatnonzero(np.bincount(numbers)).tolist():
+            at = np.flatnonzero(numbers == number)
+            out[places[at]] = self._segments[number].take(slots[at] - starts[number], axis=0)
+
+    def _last_slots(self, cells: Array) -> Array:
+        last = self._last
+        if isinstance(last, dict):
+            return np.fromiter(map(last.get, cells.tolist(), repeat(-1)), np.int64, len(cells))
+        return last[cells].astype(np.int64) - 1
+
+    def _store(self, slot: int, values: Array) -> None:
+        number = int(self._starts.searchsorted(slot, "right")) - 1
+        while len(values):
+            room = self._segments[number][slot - self._starts[number] :]
+            room[: len(values)] = values[: len(room)]
+            values, slot, number = values[len(room) :], slot + len(room), number + 1
+
+    def _make_room(self, stop: int, cell_count: int) -> None:
+        capacity, cell_bytes = int(self._starts[-1]), self._cell * self._dtype.itemsize
+        if stop > capacity:
+            largest = max(_PRIVATE_BYTES // cell_bytes, cell_count // 64)
+            length = max(stop - capacity, min(7 * capacity, largest))
+            on_disk = capacity > max(_PRIVATE_BYTES // cell_bytes, cell_count // 16)
+            segment = self._memory.empty((length, self._cell), self._dtype, on_disk=on_disk)
+            self._segments.append(segment)
+            self._starts = np.append(self._starts, capacity + length)
+        if stop > len(self._previous):
+            self._previous = self._longer(self._previous, 2 * stop)
+            self._cell_of = self._longer(self._cell_of, 2 * stop)
+        if isinstance(self._last, dict):
+            if stop * _DICT_ENTRY_BYTES > cell_count * 4:
+                last = self._longer(np.empty(0, np.uint32), cell_count, zeroed=True)
+                cells, slots = self.visible(self._count) if self._count else (last[:0], last[:0])
+                last[cells] = slots + 1
+                self._last = last
+        elif cell_count > len(self._last):
+            self._last = self._longer(self._last, cell_count + cell_count // 4, zeroed=True)
+
+    def _longer(self, array: Array, length: int, *, zeroed: bool = False) -> Array:
+        longer = self._memory.empty((length,), array.dtype)
+        longer[: len(array)] = array
+        if zeroed:
+            longer[len(array) :] = 0
+        return longer

@@ -1,0 +1,118 @@
+"""A checksum for each block of a value, so that a partial read verifies only what it touches.
+
+The sums are CRC-32C, and stand at the start of the value's file. Each is XORed with the start of
+the value's digest, so that a sound file of other content does not pass.
+"""
+
+from array import array
+from collections.abc import Callable
+from enum import Enum
+
+import numpy as np
+from fastcrc import crc32
+
+from ...tensor import DataLossError
+from ...tensor.buffers import Buffer
+from ...tensor.dtypes import Array
+
+BLOCK = 4096
+_PEEKED_BLOCKS = 32
+
+
+class Purpose(Enum):
+    """Why something is read, which says how far to verify it."""
+
+    READ = "a block is verified the first time"
+    REUSE = "it goes into a new value, so it is verified again"
+    PEEK = "the reader cannot wait, so much work is a NotAtHandError"
+
+
+class NotAtHandError(Exception):
+    """A peek would take time."""
+
+
+def room_for_sums(size: int) -> int:
+    """The bytes before a file's HDF5 frame. HDF5 looks for its start at the powers of two."""
+    return max(BLOCK, 1 << (4 * _count(size) - 1).bit_length())
+
+
+def _count(size: int) -> int:
+    return -(-size // BLOCK)
+
+
+def _mask(digest: str) -> np.uint32:
+    return np.uint32(int(digest[:8], 16))
+
+
+class Summer:
+    """Makes the sums of bytes that arrive in chunks of any size."""
+
+    def __init__(self) -> None:
+        self._sums = array("I")
+        self._rest = b""
+
+    def update(self, chunk: Buffer) -> None:
+        data = memoryview(self._rest + chunk if self._rest else chunk)
+        end = len(data) - len(data) % BLOCK
+        self._sums.extend([crc32.iscsi(data[at : at + BLOCK]) for at in range(0, end, BLOCK)])
+        self._rest = bytes(data[end:])
+
+    def finish(self, digest: str) -> bytes:
+        if self._rest:
+            self._sums.append(crc32.iscsi(self._rest))
+        return (np.array(self._sums, "<u4") ^ _mask(digest)).tobytes()
+
+
+class Blocks:
+    """Knows which blocks of `data` have been verified. Threads may share it without a lock.
+
+    `damaged` is called when a block is wrong, and gives the error to raise.
+    """
+
+    def __init__(
+        self, data: memoryview, sums: Buffer, digest: str, damaged: Callable[[], DataLossError]
+    ) -> None:
+        self._data, self._damaged = data, damaged
+        self._sums, self._mask = np.frombuffer(sums, "<u4", _count(len(data))), _mask(digest)
+        self._is_verified = np.zeros(len(self._sums), bool)
+        self._is_all_verified = False
+
+    def trust(self) -> None:
+        """The caller has just verified all of the data in another way."""
+        self._is_all_verified = True
+
+    def check_range(self, start: int, stop: int, purpose: Purpose) -> None:
+        if self._is_all_verified and purpose is not Purpose.REUSE:
+            return
+        first, end = start // BLOCK, _count(stop)
+        if purpose is Purpose.REUSE:
+            self._verify(np.arange(first, end), purpose)
+        else:
+            self._verify(first + np.flatnonzero(~self._is_verified[first:end]), purpose)
+        self._is_all_verified |= start == 0 and stop == len(self._data)
+
+    def check_runs(self, indices: Array, length: int, purpose: Purpose) -> None:
+        """Check the runs of `length` bytes with these numbers."""
+        if not length or (self._is_all_verified and purpose is not Purpose.REUSE):
+            return
+        starts = indices * length
+        blocks = starts // BLOCK
+        if BLOCK % length:  # A run may reach into further blocks.
+            lasts = (starts + (length - 1)) // BLOCK
+            reach = blocks[:, None] + np.arange(_count(length) + 1)
+            blocks = reach[reach <= lasts[:, None]]
+        if purpose is not Purpose.REUSE:
+            blocks = blocks[~self._is_verified[blocks]]
+        if len(blocks):
+            self._verify(np.unique(blocks), purpose)
+
+    def _verify(self, blocks: Array, purpose: Purpose) -> None:
+        if purpose is Purpose.PEEK and len(blocks) > _PEEKED_BLOCKS:
+            raise NotAtHandError
+        data = self._data
+        found = [crc32.iscsi(data[at : at + BLOCK]) for at in (blocks * BLOCK).tolist()]
+        if found != (self._sums[blocks] ^ self._mask).tolist():
+            self._is_all_verified = False
+            self._is_verified[blocks] = False
+            raise self._damaged()
+        self._is_verified[blocks] = True

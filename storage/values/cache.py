@@ -1,0 +1,189 @@
+"""The values of one version's variables that this process has at hand."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
+
+from ...runtime.forks import on_fork
+from ...tensor import DataLossError, UnavailableError
+from ...tensor.delta import Delta
+from .._lru import Lru
+from ..catalog.changes import LogEntry
+from ..catalog.database import PATIENCE
+from ..catalog.log import Log
+from .contents import Contents, checked
+from .state import State
+
+_RECENT_BYTES = 64 << 20
+_LEAST_WEIGHT = 16 << 10
+_RECENT_SECONDS, _ASKED_SECONDS = 30, 600
+
+_Key = tuple[str, int, int]
+
+
+def _key(entry: LogEntry) -> _Key:
+    return entry.name, entry.revision, entry.epoch
+
+
+class Values:
+    """Finds the state of any entry: here, or by replaying the log from the nearest that is here.
+
+    It keeps each line's newest state of each variable; those that commits have just superseded, for
+    readers that chose their revision a moment before; and past ones that were asked for, such as a
+    pinned label's. Thread-safe. One variable is replayed by one thread at a time.
+
+    `on_long_chain` is told of each replayed state that wants a new base.
+    """
+
+    def __init__(
+        self, log: Log, contents: Contents, on_long_chain: Callable[["Values", State], None]
+    ) -> None:
+        self.log, self.contents, self._on_long_chain = log, contents, on_long_chain
+        self._start_afresh()
+        on_fork(child=self._start_afresh)  # A journal on disk would be shared with the parent.
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._newest: dict[tuple[int, str], State] = {}
+        self._recent = Lru[_Key, State](_RECENT_BYTES)
+        self._asked = Lru[_Key, State](self.contents.memory.budget)
+        self._replaying: dict[str, Future[None]] = {}
+
+    def cached(self, entry: LogEntry) -> State | None:
+        newest, key = self._newest.get((entry.line, entry.name)), _key(entry)
+        if newest and _key(newest.entry) == key:
+            return newest
+        with self._lock:
+            return self._asked.get(key) or self._recent.get(key)
+
+    def newest(self, line: int, name: str) -> State | None:
+        return self._newest.get((line, name))
+
+    def get(self, entry: LogEntry) -> State:
+        while not (state := self.cached(entry)):
+            mine: Future[None] = Future()
+            running = self._replaying.setdefault(entry.name, mine)
+            if running is mine:
+                return self._replay_for_all(entry, mine)
+            if not wait([running], PATIENCE).done:
+                raise UnavailableError(f"{entry.name!r} is still being loaded; try again")
+            running.result()
+        return state
+
+    def _replay_for_all(self, entry: LogEntry, outcome: Future[None]) -> State:
+        try:
+            state = self.cached(entry) or self.replay(entry, self.cached)
+            if not self._advance(state):
+                self._keep_asked(state)
+            elif state.wants_base:
+                self._on_long_chain(self, state)
+            return state
+        except UnavailableError as error:
+            outcome.set_exception(error)  # Those who wait would only meet the same, in turn.
+            raise
+        finally:
+            self._replaying.pop(entry.name, None)
+            if not outcome.done():
+                outcome.set_result(None)
+
+    def _keep_asked(self, state: State) -> None:
+        # Past the budget, memory comes from the disk, so no state is too large to keep.
+        weight = min(state.added + _LEAST_WEIGHT, self.contents.memory.budget // 16)
+        with self._lock:
+            self._asked.put(_key(state.entry), state, weight)
+
+    def replay(self, entry: LogEntry, known: Callable[[LogEntry], State | None]) -> State:
+        """Work a state out, from the nearest ancestor that has a base or is `known`."""
+        chain: list[LogEntry] = []
+        state = None
+        # A commit's entry names its own base, which saves a query for each variable of an import.
+        for ancestor in [entry] if entry.base else self.log.ancestors(entry):
+            state = self._base(ancestor) if ancestor.base else known(ancestor)
+            if state:
+                break
+            chain.append(ancestor)
+        if not state:
+            raise DataLossError("some of its changes are missing from the catalog")
+        chain.reverse()
+        added = 0 if chain else state.added
+        for step, data in zip(chain, self.log.delta_data(chain), strict=True):
+            if step.line != state.entry.line and not self.cached(state.entry):
+                self._keep_asked(state)  # Other branches begin there too.
+            state = state.after(step, self.delta(step, data))
+            added += state.added
+        return replace(state, added=added)
+
+    def delta(self, entry: LogEntry, row_data: bytes | None) -> Delta | None:
+        """An entry's delta, given what `Log.delta_data` has for it."""
+        if not entry.delta:
+            return None
+        data = (
+            self.contents.read(entry.delta) if entry.delta.file else checked(row_data, entry.delta)
+        )
+        return Delta.decode(data, entry.variable.dtype)
+
+    def _base(self, entry: LogEntry) -> State:
+        assert entry.base
+        info = entry.variable
+        if entry.base.file:
+            return State.of_base(entry, self.contents.mapped(entry.base, info))
+        data = checked(self.log.base_data(entry), entry.base, info.dtype, info.shape)
+        return State.of_base(entry, self.contents.inline(data, info))
+
+    def committed(self, state: State) -> None:
+        """Take what this process has just committed, without reading it back."""
+        old = self.newest(state.entry.line, state.entry.name)
+        # One of another epoch may be of a history that was lost, with higher numbers.
+        self._advance(state, anyway=bool(old) and old.entry.epoch != state.entry.epoch)
+
+    def drop_newest(self, entry: LogEntry) -> None:
+        """This entry has just left its line without a value of its own."""
+        with self._lock:
+            self._newest.pop((entry.line, entry.name), None)
+
+    def rebased(self, state: State) -> None:
+        """Go on from this state, which is on a later base. Later ones are replayed onto it."""
+        line, name = state.entry.line, state.entry.name
+
+        def is_outdated(_: _Key, other: State) -> bool:
+            is_same = (other.entry.line, other.entry.name) == (line, name)
+            return is_same and other.since < state.since <= other.entry.revision
+
+        if self._advance(state):
+            with self._lock:
+                self._recent.forget(is_outdated)
+                self._asked.forget(is_outdated)
+
+    def _advance(self, state: State, *, anyway: bool = False) -> bool:
+        """Make it its line's newest, unless one with a later base or revision is."""
+        entry = state.entry
+        with self._lock:
+            old = self._newest.get((entry.line, entry.name))
+            is_later = not old or (old.since, old.entry.revision) <= (state.since, entry.revision)
+            if not (is_later or anyway):
+                return False
+            self._newest[entry.line, entry.name] = state
+            if old:
+                self._recent.put(_key(old.entry), old, old.added + _LEAST_WEIGHT)
+            return True
+
+    def forget(self, name: str) -> None:
+        """Drop all states of a variable, as when its file is found damaged."""
+        with self._lock:
+            for key in [key for key in self._newest if key[1] == name]:
+                del self._newest[key]
+            self._recent.forget(lambda key, _: key[0] == name)
+            self._asked.forget(lambda key, _: key[0] == name)
+
+    def trim(self, is_current: Callable[[LogEntry], bool]) -> None:
+        """Forget what has lain idle, and newest states that no longer lead anywhere."""
+        for key, state in self._newest.copy().items():
+            if not is_current(state.entry):
+                with self._lock, suppress(KeyError):
+                    if self._newest[key] is state:
+                        del self._newest[key]
+        with self._lock:
+            self._recent.forget_idle(_RECENT_SECONDS)
+            self._asked.forget_idle(_ASKED_SECONDS)

@@ -1,0 +1,94 @@
+"""Store new files so that no clean-up takes them before the catalog mentions them."""
+
+import secrets
+import threading
+from collections.abc import Callable, Iterable
+from typing import Self
+
+from ...tensor import DType, VariableInfo
+from ...tensor.buffers import Buffer, Hasher, to_buffer
+from ...tensor.dtypes import Array
+from ...tensor.spec import Shape
+from .. import _disk
+from ..catalog.changes import Blob
+from ..catalog.database import Session, busy
+from ..catalog.file_names import record_files
+from .files import Files
+
+_LOCK_SECONDS = 10.0
+
+INLINE_VALUE = 64 << 10
+"""A value up to this size lies in the catalog."""
+
+
+def lease_lock(lease: str) -> str:
+    return f"files-{lease}"
+
+
+class Lease:
+    """The files of one job. Their names carry the lease's id, whose lock the job's session holds.
+
+    In a `with` block: `put` files from any threads, `sync`, then `record` them in the transaction
+    that mentions them. A job that loses the lock has lost its session, and so cannot commit.
+    """
+
+    def __init__(self, session: Session, files: Files, *, paced: bool = False) -> None:
+        """A `paced` job leaves the disk and the cores to others as far as it can."""
+        self._session, self._files, self._paced = session, files, paced
+        self._id = secrets.token_hex(8)
+        self._locking = threading.Lock()
+        self._unlock: Callable[[], None] | None = None
+        self.names: dict[str, str] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._unlock:
+            self._unlock()
+
+    def put(
+        self,
+        chunks: Iterable[Buffer],
+        size: int,
+        dtype: DType | None = None,
+        shape: Shape = (),
+        *,
+        cached: bool = True,
+    ) -> Blob:
+        """An equal file is replaced and not trusted, which also heals a damaged one."""
+        with _disk.errors(self._files.values), self._files.temporary() as path:
+            blob = self._files.write(path, chunks, size, dtype, shape, paced=self._paced)
+            name = f"{blob.digest}.{self._id}{'.h5' if dtype else ''}"
+            self._hold()
+            self._files.publish(path, name, cached=cached)
+        self.names[str(blob.file)] = name
+        return blob
+
+    def put_value(self, info: VariableInfo, pieces: Iterable[Array]) -> tuple[Blob, bytes | None]:
+        """Put a large value in a file; return a small one's bytes, for the catalog."""
+        chunks: Iterable[Buffer] = map(to_buffer, pieces)
+        size = info.nbytes
+        if size <= INLINE_VALUE:  # Strings too, whose size shows only now.
+            data = b"".join(chunks)
+            chunks, size = [data], len(data)
+            if size <= INLINE_VALUE:
+                return Blob(Hasher(info.dtype, info.shape).update(data).hexdigest(), size), data
+        return self.put(chunks, size, info.dtype, info.shape), None
+
+    def sync(self) -> None:
+        if self.names:
+            with _disk.errors(self._files.values):
+                self._files.sync()
+
+    def record(self) -> None:
+        record_files(self._session, self.names)
+
+    def _hold(self) -> None:
+        with self._locking:
+            if not self._unlock:
+                # Only a clean-up that tries every lock can have it, and only for a moment.
+                name = lease_lock(self._id)
+                self._unlock = self._session.db.try_lock(self._session, name, _LOCK_SECONDS)
+            if not self._unlock:
+                raise busy("the lock on new files")

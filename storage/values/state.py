@@ -1,0 +1,58 @@
+"""A variable's value at one entry of the log, and what it would cost to replay."""
+
+from dataclasses import dataclass, replace
+
+from ...tensor.delta import Delta
+from ..catalog.changes import LogEntry
+from .value import Value
+
+LEAST_DELTA_COST = 8 << 10
+"""Fetching any delta takes about as long as reading this many bytes."""
+LEAST_CHAIN_COST = 512 << 10
+"""No chain that is cheaper gets a new base."""
+
+_COPYING_SPEED = 16  # How much faster memory is copied than deltas are replayed.
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """`since` is the revision at which its line last had a base or a link, or claimed it.
+
+    `cost` is in bytes, from the base on; a branch took over the part `inherited`. `added` is the
+    memory that this state holds beyond its parent.
+    """
+
+    entry: LogEntry
+    value: Value
+    since: int
+    base_size: int
+    cost: int = 0
+    inherited: int = 0
+    added: int = 0
+
+    @staticmethod
+    def of_base(entry: LogEntry, value: Value) -> "State":
+        assert entry.base, "only an entry with a base has one"
+        is_mapped = entry.base.file and value.dtype.kind != "string"
+        added = 0 if is_mapped else entry.base.size
+        return State(entry, value, entry.revision, entry.base.size, added=added)
+
+    def after(self, entry: LogEntry, delta: Delta | None) -> "State":
+        """The state of a child of this entry. A link has no delta."""
+        value, copied = self.value, 0
+        if delta:
+            value, copied = value.after(delta, entry.variable.shape, entry.line)
+        size = entry.delta.size if entry.delta else 0
+        cost = self.cost + max(LEAST_DELTA_COST, size, copied // _COPYING_SPEED)
+        state = replace(self, entry=entry, value=value, cost=cost, added=copied)
+        if not delta:
+            return replace(state, since=entry.revision, inherited=0)
+        if entry.line != self.entry.line:
+            return replace(state, since=entry.revision, inherited=self.cost)
+        return state
+
+    @property
+    def wants_base(self) -> bool:
+        """Whether replaying its own chain costs over half as much as reading a new base."""
+        size = max(self.base_size, self.value.nbytes)
+        return self.cost - self.inherited > max(size // 2, LEAST_CHAIN_COST)

@@ -1,0 +1,259 @@
+"""A variable's value in memory: an immutable base, and the cells that have changed since.
+
+A cell is a row or, of a wide row, an equal part. A value never changes, so any number of
+revisions, branches and readers share what they have in common.
+"""
+
+import math
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from ...tensor import DType
+from ...tensor.buffers import read_only
+from ...tensor.delta import Delta, distinct, row_length
+from ...tensor.dtypes import Array
+from ...tensor.selection import Selection, as_index
+from ...tensor.source import piece_length
+from ...tensor.spec import Shape
+from ._journal import Journal
+from ._sums import Blocks, NotAtHandError, Purpose
+from .memory import Memory
+
+__all__ = ["NotAtHandError", "Patched", "Purpose", "Value", "Whole"]
+
+_CELL_BYTES = 16 << 10
+_KEPT_WHOLE_BYTES = 64 << 10  # Copying this much takes less than looking cells up.
+_PEEKED_BYTES = 4 << 20
+_LAYERS = 4
+
+
+@lru_cache(1024)
+def _cell_length(row: int, itemsize: int) -> int:
+    return next(n for n in range(min(row, _CELL_BYTES // itemsize), 0, -1) if row % n == 0)
+
+
+class Value(ABC):
+    """Every method may raise DataLossError. What it returns is read-only, or the caller's own."""
+
+    def __init__(self, dtype: DType, shape: Shape, memory: Memory) -> None:
+        self.dtype, self.shape, self._memory = dtype, shape, memory
+        self.size, self._itemsize = math.prod(shape), dtype.numpy.itemsize
+        self._row = row_length(shape)
+        self._cell = _cell_length(self._row, self._itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        """A string counts as its reference."""
+        return self.size * self._itemsize
+
+    @abstractmethod
+    def _cells(self, indices: Array, purpose: Purpose) -> Array:
+        """A copy of these cells, one to a row."""
+
+    @abstractmethod
+    def span(self, start: int, stop: int, purpose: Purpose) -> Array:
+        """Some of the flattened elements."""
+
+    @abstractmethod
+    def _slice(self, selection: Selection, purpose: Purpose) -> Array: ...
+
+    def select(self, selection: Selection, purpose: Purpose) -> Array:
+        if selection.indices is None:
+            return self._slice(selection, purpose)
+        rows = self.rows(selection.indices.reshape(-1), purpose)
+        return read_only(rows.reshape(selection.indices.shape + self.shape[1:]))
+
+    def rows(self, indices: Array, purpose: Purpose) -> Array:
+        self._allow_copy(len(indices) * self._row, purpose)
+        shape = (len(indices), *self.shape[1:])
+        if not math.prod(shape):
+            return np.empty(shape, self.dtype.numpy)
+        return self._cells(self._cells_of(indices, self._row), purpose).reshape(shape)
+
+    def elements(self, places: Array, purpose: Purpose) -> Array:
+        """The flattened elements at these ascending places."""
+        cell, offset = np.divmod(places, self._cell)
+        cells = distinct(cell)
+        return self._cells(cells, purpose)[cells.searchsorted(cell), offset]
+
+    def pieces(self, purpose: Purpose) -> Iterator[Array]:
+        step = piece_length(self.dtype)
+        for start in range(0, self.size, step):
+            yield self.span(start, min(start + step, self.size), purpose)
+
+    def after(self, delta: Delta, shape: Shape, line: int) -> tuple["Value", int]:
+        """This value with a delta of `line`, and the bytes that were copied to make that."""
+        if shape == self.shape and not len(delta.indices):
+            return self, 0
+        size = math.prod(shape)
+        if size * self._itemsize > _KEPT_WHOLE_BYTES:
+            cells = self._cells_of(delta.indices.astype(np.int64), delta.unit)
+            # Past these shares, a journal would save nothing.
+            cell_count = size // self._cell
+            if 2 * len(cells) < cell_count and self._journalled + len(cells) < cell_count:
+                values = self._filled(cells, delta)
+                return self._with(cells, values, shape, line), values.nbytes
+        whole = self._copy(size, Purpose.REUSE)
+        delta.apply(whole)
+        return Whole(whole.reshape(shape), self.dtype, self._memory), whole.nbytes
+
+    @property
+    def _journalled(self) -> int:
+        return 0
+
+    def _with(self, cells: Array, values: Array, shape: Shape, line: int) -> "Value":
+        """This value under a new journal."""
+        journal = Journal(line, self._cell, self.dtype.numpy, self._memory)
+        journal.append(0, cells, values, math.prod(shape) // self._cell)
+        return Patched(self, journal, len(cells), shape)
+
+    def _cells_of(self, indices: Array, unit: int) -> Array:
+        """The cells that hold these runs of `unit` elements. Shorter runs must ascend."""
+        if unit == self._cell:
+            return indices
+        if unit < self._cell:
+            return distinct(indices // self._cell)
+        parts = unit // self._cell
+        return (indices[:, None] * parts + np.arange(parts)).reshape(-1)
+
+    def _filled(self, cells: Array, delta: Delta) -> Array:
+        if delta.unit >= self._cell:
+            return delta.values.reshape(-1, self._cell)
+        values = np.empty((len(cells), self._cell), self.dtype.numpy)
+        old = cells[: cells.searchsorted(self.size // self._cell)]
+        values[: len(old)] = self._cells(old, Purpose.REUSE)
+        cell, offset = np.divmod(delta.indices.astype(np.int64), self._cell)
+        values[cells.searchsorted(cell), offset] = delta.values[:, 0]
+        return values
+
+    def _copy(self, size: int, purpose: Purpose) -> Array:
+        """A flat array of `size` elements that starts with this value's."""
+        whole, step = self._memory.empty((size,), self.dtype.numpy), piece_length(self.dtype)
+        kept = min(size, self.size)
+        for start in range(0, kept, step):
+            stop = min(start + step, kept)
+            whole[start:stop] = self.span(start, stop, purpose)
+        return whole
+
+    def _allow_copy(self, elements: int, purpose: Purpose) -> None:
+        if purpose is Purpose.PEEK and elements * self._itemsize > _PEEKED_BYTES:
+            raise NotAtHandError
+
+
+class Whole(Value):
+    """One contiguous array. If it lies in a file, `blocks` verifies what is read of it."""
+
+    def __init__(
+        self, array: Array, dtype: DType, memory: Memory, blocks: Blocks | None = None
+    ) -> None:
+        super().__init__(dtype, array.shape, memory)
+        if not array.dtype.hasobject and array.size:
+            # Over a read-only buffer, no reader can make a view writable again.
+            data = array.reshape(-1).view(np.uint8).data.toreadonly()
+            array = np.frombuffer(data, array.dtype).reshape(array.shape)
+        self._array, self._blocks = read_only(array), blocks
+
+    def _cells(self, indices: Array, purpose: Purpose) -> Array:
+        if self._blocks:
+            self._blocks.check_runs(indices, self._cell * self._itemsize, purpose)
+        return self._array.reshape(-1, self._cell).take(indices, axis=0)
+
+    def span(self, start: int, stop: int, purpose: Purpose) -> Array:
+        if self._blocks:
+            self._blocks.check_range(start * self._itemsize, stop * self._itemsize, purpose)
+        return self._array.reshape(-1)[start:stop]
+
+    def _slice(self, selection: Selection, purpose: Purpose) -> Array:
+        if self._blocks:
+            first, row_bytes = selection.axes(self.shape)[0], self._row * self._itemsize
+            if isinstance(first, range) and first.step == 1:
+                self._blocks.check_range(first.start * row_bytes, first.stop * row_bytes, purpose)
+            else:
+                self._blocks.check_runs(selection.rows(self.shape), row_bytes, purpose)
+        return selection.take(self._array.view())
+
+
+class Patched(Value):
+    """The value `below`, with the first `count` slots of a journal over it."""
+
+    def __init__(self, below: Value, journal: Journal, count: int, shape: Shape) -> None:
+        super().__init__(below.dtype, shape, below._memory)
+        self._below, self._journal, self._count = below, journal, count
+        self._layers: int = below._layers + 1 if isinstance(below, Patched) else 1
+        self._flattened: weakref.ref[Array] | None = None
+
+    @property
+    def _journalled(self) -> int:
+        return self._count
+
+    def _with(self, cells: Array, values: Array, shape: Shape, line: int) -> Value:
+        journal, cell_count = self._journal, math.prod(shape) // self._cell
+        if journal.line == line and journal.append(self._count, cells, values, cell_count):
+            return Patched(self._below, journal, self._count + len(cells), shape)
+        below = self._merged(line) if self._layers >= _LAYERS else self
+        return Value._with(below, cells, values, shape, line)
+
+    def _merged(self, line: int) -> Value:
+        """The same value, with one journal in place of all but the lowest, which is the largest."""
+        layer, parts = self, list[Array]()
+        while isinstance(layer._below, Patched):
+            parts.append(layer._journal.visible(layer._count).cells)
+            layer = layer._below
+        cells = distinct(np.sort(np.concatenate(parts)))
+        cells = cells[cells < self.size // self._cell]
+        return Value._with(layer, cells, self._cells(cells, Purpose.REUSE), self.shape, line)
+
+    def _cells(self, indices: Array, purpose: Purpose) -> Array:
+        if not self._count:
+            return self._below._cells(indices, purpose)
+        slots = self._journal.slots(self._count, indices)
+        changed = np.flatnonzero(slots >= 0)
+        if len(changed) == len(indices):
+            out = np.empty((len(indices), self._cell), self.dtype.numpy)
+        else:
+            # A changed cell may lie past the end of what is below, so another stands in for it.
+            unchanged = indices.copy()
+            unchanged[changed] = indices[slots.argmin()]
+            out = self._below._cells(unchanged, purpose)
+        if len(changed):
+            self._journal.copy(slots[changed], out, changed)
+        return out
+
+    def span(self, start: int, stop: int, purpose: Purpose) -> Array:
+        first, end = start // self._cell, -(-stop // self._cell)
+        visible = self._journal.visible(self._count)
+        low, high = visible.cells.searchsorted([first, end])
+        if low == high:
+            return self._below.span(start, stop, purpose)
+        out = np.empty((end - first, self._cell), self.dtype.numpy)
+        flat, offset = out.reshape(-1), first * self._cell
+        if offset < self._below.size:
+            below = self._below.span(offset, min(end * self._cell, self._below.size), purpose)
+            flat[: len(below)] = below
+        self._journal.copy(visible.slots[low:high], out, visible.cells[low:high] - first)
+        return read_only(flat[start - offset : stop - offset])
+
+    def _slice(self, selection: Selection, purpose: Purpose) -> Array:
+        whole = self._flattened() if self._flattened and purpose is not Purpose.REUSE else None
+        shape = selection.shape_in(self.shape)
+        if whole is None and math.prod(shape) == self.size:
+            self._allow_copy(self.size, purpose)
+            whole = read_only(self._copy(self.size, purpose).reshape(self.shape))
+            self._flattened = weakref.ref(whole)  # Shared by all who read it at the same time.
+        if whole is not None:
+            return selection.take(whole)
+        first, *rest = selection.axes(self.shape)
+        picked = range(first, first + 1) if isinstance(first, int) else first
+        self._allow_copy(len(picked) * self._row, purpose)
+        within = Selection((slice(None), *map(as_index, rest)))
+        out = self._memory.empty(within.shape_in((len(picked), *self.shape[1:])), self.dtype.numpy)
+        step = max(piece_length(self.dtype) // self._row, 1)
+        for at in range(0, len(picked), step):
+            part = picked[at : at + step]
+            rows = self.rows(np.arange(part.start, part.stop, part.step), purpose)
+            out[at : at + step] = within.take(rows)
+        return read_only(out.reshape(shape))

@@ -1,0 +1,101 @@
+"""Write a small store: `python write_sample.py FOLDER`.
+
+format-1/ is what the first release made of `write_common`, and format-2/ is all of it. They stand
+for stores that users already have, so never write over one that was released.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from varhouse.storage import Store
+from varhouse.tensor import (
+    Attachment,
+    DType,
+    Operation,
+    Quantization,
+    Signature,
+    Source,
+    TensorSpec,
+    VariableInfo,
+)
+from varhouse.tensor.variables import Variables
+
+TABLE = np.arange(260 * 64, dtype=np.float32).reshape(260, 64) % 7
+LARGE = -TABLE
+SPEC = TensorSpec("int8", (None, 2))
+KERNEL = VariableInfo(
+    "kernel",
+    ("layer/kernel",),
+    DType.of("int8"),
+    (1, 2),
+    (None, 2),
+    in_graph=True,
+    quantization=Quantization((0.5,), (3,)),
+)
+
+
+class Graph(Source):
+    """A model with everything that a file can bring."""
+
+    format, tags, variables = "example", ("serve",), Variables([KERNEL])
+
+    @property
+    def signatures(self):
+        return {"default": Signature("predict", {"x": SPEC}, {"y": SPEC})}
+
+    @property
+    def attachments(self):
+        return {"assets/words.txt": Attachment(6, lambda: [b"hello\n"])}
+
+    def _read(self, info, selection):
+        return selection.take(np.array([[1, -1]], np.int8))
+
+
+def write_common(store):
+    model = store.model("demo")
+    model.add_version({"table": TABLE, "words": np.array([b"a", b"\xff"], object)})
+    model.create("gone", np.bool_(True))
+    model.destroy("gone")
+    for row in range(10):  # Revisions 4 to 13.
+        model.add("table", 1.0, indices=[row])
+    model.assign("table", -1.0, slice=np.s_[:2, 0])
+    create = Operation("create", "ids", np.array([1, 2], np.int64), shape=[None])
+    model.commit([create, Operation("destroy", "words")], message="é", idempotency_key="key")
+    model.set_label("first", revision=1)
+    model.set_label("live", version=1)
+    store.model("ranker", version=7).add_version(Graph())
+
+
+def write_branches(store):
+    """Revisions 1 to 8: growth, strings, a link, a merge, and a branch with every kind of claim."""
+    model = store.model("shop")
+    model.add_version({"rows": LARGE, "ids": np.array([b"a"] * 9, object), "old": np.int8(1)})
+    model.commit([Operation("append", "rows", LARGE[:1]), Operation("append", "ids", [b"new"])])
+    merged = model.branch("merged")
+    merged.add("rows", 1, indices=[0])
+    merged.merge()
+    staged = model.branch("staged")
+    staged.commit([Operation("destroy", "old"), Operation("add", "rows", 0, indices=[0])])
+    model.set_label("pinned", revision=5)
+    model.assign("ids", b"b", indices=[1])
+    model.assign("rows", np.ones((2, 64), np.float32), validate_shape=False)
+    model.revert(6)
+
+
+def write(folder):
+    with Store.open(folder, keep_revisions=12, keep_seconds=0, gc_interval=None) as store:
+        write_common(store)
+        with patch("varhouse.storage.commits.plans._COPIED_BYTES", 1000):  # For a small link.
+            write_branches(store)
+        store.gc()
+    for name in ("locks", "tmp"):
+        shutil.rmtree(Path(folder, name))
+    Path(folder, "reserve").unlink()
+
+
+if __name__ == "__main__":
+    write(sys.argv[1])
