@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from ...tensor import InvalidArgumentError, Source, VariableInfo
+from ...tensor import InvalidArgumentError, Source, TensorSpec, VariableInfo
 from ...tensor.choice import Choice
 from ...tensor.notices import some_of, warn
 from ...tensor.pairing import Pairing, pair
 from ...tensor.replacing import Problem, graph_misfits, misfits, refuse
+from ...tensor.tables.pairing import TablePairing, pair_tables
 from ._rearrange import unread
 from .derived import Derived, Made
 
@@ -29,7 +30,8 @@ def take_values(
     checked = Pairing(pairs, ambiguous=doubts)
     if unused and kept:  # Neither model is a part of the other, so some names failed to pair.
         checked.only_first, checked.only_second = unused, kept
-    refuse(misfits(giver, target, checked) + graph_misfits(giver, target) + _rescaled(pairs))
+    refuse(misfits(giver, target, checked, TablePairing()) + graph_misfits(giver, target))
+    refuse(_rescaled(pairs) + _beyond_values(pairs, pair_tables(giver, target, pairing, choice)))
     if not pairs:
         raise InvalidArgumentError("no variable of the two models pairs; use --rename")
 
@@ -55,6 +57,23 @@ def take_values(
     if target.format == "tflite" and giver.format in _TENSORFLOW_AXES:
         refuse(_kernels(list(changes.values())))
     return Derived.changing(target, changes), set(changes)
+
+
+def _beyond_values(
+    pairs: list[tuple[VariableInfo, VariableInfo]], tables: TablePairing
+) -> list[Problem]:
+    """What a push carries, but a copy of the target's own graph cannot."""
+    remedy = "export the other model itself, or --skip it"
+    problems = [
+        Problem(table.name, "graph", f"this table differs, and only values are taken; {remedy}")
+        for table in tables.differences()
+    ]
+    for theirs, ours in pairs:
+        spec = TensorSpec(ours.dtype, ours.declared_shape)
+        if spec.mismatches(theirs.dtype, theirs.shape):
+            message = f"expected {spec}, found {theirs.spec}; {remedy}"
+            problems.append(Problem(theirs.name, "mismatch", message))
+    return problems
 
 
 def _rescaled(pairs: list[tuple[VariableInfo, VariableInfo]]) -> list[Problem]:

@@ -215,3 +215,23 @@ def test_packed_values_are_written_and_other_scales_refused(tf, tmp_path):
             loader.save(source, tmp_path / "o.tflite", set_from=tmp_path / "other.tflite")
     model = schema.ModelT.InitFromPackedBuf((tmp_path / "out.tflite").read_bytes())
     assert list(model.buffers[1].data) == [0xE1, 0x07]
+
+
+def test_set_from_never_puts_new_rows_under_an_old_vocabulary(tf, tmp_path):
+    def save(name, words, rows):
+        model = tf.Module()
+        entries = tf.lookup.KeyValueTensorInitializer(words, tf.range(len(words), dtype=tf.int64))
+        model.ids = tf.lookup.StaticHashTable(entries, 0)
+        model.rows = tf.Variable(np.float32(rows), name="rows")
+        serve = tf.function(lambda x: tf.gather(model.rows, model.ids.lookup(x)))
+        signature = serve.get_concrete_function(tf.TensorSpec([None], tf.string))
+        tf.saved_model.save(model, str(tmp_path / name), signature)
+        return tmp_path / name
+
+    with loader.open(save("old", ["a", "b"], [1, 2])) as source:
+        for other in (save("moved", ["b", "a"], [3, 4]), save("longer", ["a", "b"], [3, 4, 5])):
+            with pytest.raises(MismatchError, match="export the other model itself"):
+                loader.save(source, tmp_path / "out", set_from=other)
+        loader.save(source, tmp_path / "out", set_from=save("same", ["a", "b"], [3, 4]))
+    answer = tf.saved_model.load(str(tmp_path / "out")).signatures["serving_default"](x=["b"])
+    assert answer["output_0"].numpy().tolist() == [4]
