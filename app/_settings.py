@@ -43,12 +43,6 @@ class Settings(GrpcSettings, PredictSettings):
     keep_seconds: float | None = Field(
         None, ge=0, description="how long clean-up spares a superseded revision; at first 60"
     )
-    max_cache_bytes: ByteSize | None = Field(
-        None, gt=0, description="the most that a replica's folder keeps of the shared values"
-    )
-    require_finite: bool = Field(
-        False, description="refuse a change that brings a NaN, or makes a finite value infinite"
-    )
     gc_interval: float = Field(60, ge=0, description="seconds between clean-ups; 0 for none")
 
     anonymous: Role | Literal["none"] | None = Field(
@@ -93,7 +87,7 @@ class Settings(GrpcSettings, PredictSettings):
     )
     access_log: bool = Field(False, description="log every request, not only failures")
 
-    @field_validator("models", "allowed_base_paths", "allowed_hosts", "load_ops", mode="before")
+    @field_validator("models", "allowed_base_paths", "allowed_hosts", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         if isinstance(value, str):

@@ -56,11 +56,8 @@ class RemoteRevision(DescribedSource):
         self._transport, self._listing = transport, listing
         self.format, self.tags = listing["format"], tuple(listing["tags"])
         self.version, self.revision = listing["version"], listing["revision"]
-        self._label: str | None = listing.get("label")
-        narrowed = f"versions/{self.version}" if self._label is None else f"labels/{self._label}"
-        self._path = f"{model_path}/{narrowed}"
-        # The first release's server lists no label, and would refuse `store`.
-        self._at = At(self.revision, store=listing["store"] if "label" in listing else None)
+        self._path = f"{model_path}/versions/{self.version}"
+        self._at = {"revision": self.revision}
         listed = listing.pop("variables") + listing.get("hidden", [])
         self._variables = Variables(info_from_json(item["name"], item) for item in listed)
         self._changed_at = {item["name"]: item["changed_at"] for item in listed}
@@ -81,7 +78,8 @@ class RemoteRevision(DescribedSource):
         }
 
     def _read(self, info: VariableInfo, selection: Selection) -> Array:
-        (value,) = read_parts(self._transport, self._path, [(info.name, selection)], self._at)
+        at = At(self.revision)
+        (value,) = read_parts(self._transport, self._path, [(info.name, selection)], at)
         return value
 
     def pieces(self, name: str) -> Iterator[Array]:
@@ -91,8 +89,7 @@ class RemoteRevision(DescribedSource):
             yield from super().pieces(name)
             return
         target = f"{self._path}/variables/{info.name}"
-        query = self._at.query | {"format": "raw"}
-        with self._transport.request("GET", target, query) as response:
+        with self._transport.request("GET", target, self._at | {"format": "raw"}) as response:
             for start in range(0, info.size, step):
                 count = min(step, info.size - start)
                 data = read_body(response, count * info.dtype.itemsize)
@@ -106,16 +103,13 @@ class RemoteRevision(DescribedSource):
 
     @cached_property
     def _digests(self) -> dict[str, str]:
-        query = self._at.query | {"digests": 1}
-        answer = self._transport.json("GET", f"{self._path}/variables", query)
+        answer = self._transport.json("GET", f"{self._path}/variables", self._at | {"digests": 1})
         listed = answer["variables"] + answer.get("hidden", [])
         return {item["name"]: item["digest"] for item in listed}
 
     def _download(self, path: str) -> Iterator[Buffer]:
         target = f"{self._path}/attachments/{quote(path)}"
-        query = self._at.query
-        if "hidden" in self._listing:  # A server that lists nothing hidden edits no file.
-            # The imported file outlives this revision, but a label may move to another version.
-            query = {"imported": 1} if self._label is None else query | {"imported": 1}
+        # The imported file outlives this revision. A server that lists nothing hidden edits none.
+        query = {"imported": 1} if "hidden" in self._listing else self._at
         with self._transport.request("GET", target, query) as response:
             yield from response.chunks()

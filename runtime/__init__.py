@@ -2,6 +2,7 @@
 
 from ._future import TensorFuture, VariableKey
 from ._mirror import Mirror
+from ._publisher import Publisher
 from ._snapshot import Snapshot
 from ._writer import Transaction
 from .model import Model
@@ -15,6 +16,7 @@ __all__ = [
     "Mirror",
     "Model",
     "ModelInfo",
+    "Publisher",
     "Revision",
     "Snapshot",
     "TensorFuture",

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 from ..tensor import (
     DeadlineExceededError,
@@ -16,12 +16,14 @@ from ..tensor import (
     VariableInfo,
 )
 from ..tensor.buffers import read_only
+from ..tensor.choice import Choice, Globs, Renames, matching, warn_unmatched
 from ..tensor.delta import SharedArray
 from ..tensor.dtypes import Array
 from ..tensor.graph import GraphState
 from ..tensor.selection import Selection
-from ..tensor.variables import Variables
+from ..tensor.variables import HIDDEN, Variables
 from ._catching_up import Feed
+from ._copying import Copier
 from .forks import on_fork
 from .records import Change, Changes
 
@@ -51,7 +53,11 @@ class Mirror:
         snapshot: Callable[[int], Source],
         changes: Callable[..., Changes],
         read_many: Callable[..., list[Array]] | None = None,
+        *,
+        only: Globs = (),
     ) -> None:
+        self._only = Choice.of(only).only
+        self._copier = Copier(snapshot)
         self._snapshot, self._changes, self._read_many = snapshot, changes, read_many
         self._changed = threading.Condition()
         self._closed = threading.Event()
@@ -72,6 +78,9 @@ class Mirror:
             self._advance(feed, changes(0))  # Here, so that a wrong name or token raises at once.
         except OutOfRangeError:  # The feed now reads in a way that cannot expire.
             self._advance(feed, changes(0))
+        for glob in self._only:
+            if not matching(glob, self._variables.values()):
+                warn_unmatched("only", glob)
         on_fork(child=self._forget_parent)
         self._start(feed)
 
@@ -105,6 +114,20 @@ class Mirror:
             view = _View(self._variables, values, dict(self._changed_at), self._graph)
             view.version, view.revision = self._version, self._revision
             return view
+
+    def copy_into(
+        self, net: Any, *, only: Globs = (), skip: Globs = (), rename: Renames = ()
+    ) -> int:
+        """Write the current state into a Keras or PyTorch model, and return its revision.
+
+        A later call writes only what has changed since. Variables pair as if `net` were pushed,
+        with the same arguments. Nothing is written unless all fits.
+        """
+        self._resume()
+        with self._changed:
+            state, resets = self.wait(), self.resets
+        self._copier.copy(state, resets, net, Choice.of(only, skip, rename))
+        return state.revision
 
     def close(self) -> None:
         self._stop(None)
@@ -166,7 +189,7 @@ class Mirror:
                     self._changed.notify_all()
 
     def _advance(self, feed: Feed, changes: Changes) -> None:
-        steps, graph = changes.changes, self._graph
+        steps, graph = [s for s in changes.changes if self._follows(s.name, s.info)], self._graph
         if changes.reset:
             steps, graph = self._start_over(feed, changes)
         with self._changed:
@@ -184,11 +207,22 @@ class Mirror:
             self._is_half_applied = False
             self._changed.notify_all()
 
+    def _follows(self, name: str, info: VariableInfo | None) -> bool:
+        if not self._only or name.startswith(HIDDEN):  # Without those, tables would be stale.
+            return True
+        if info is None:
+            return name in self._values
+        return any(matching(glob, [info]) for glob in self._only)
+
     def _start_over(self, feed: Feed, changes: Changes) -> tuple[list[Change], GraphState | None]:
         """The steps to `changes.revision`, read whole, and its graph. What is unchanged stays."""
         is_later = changes.store == self._store and changes.revision > self._revision
         with self._snapshot(changes.revision) as source:
-            infos = {info.name: info for info in source.variables.stored()}
+            infos = {
+                info.name: info
+                for info in source.variables.stored()
+                if self._follows(info.name, info)
+            }
             gone = set(self._values).difference(infos)
             steps = [Change(name, changes.revision, None) for name in gone]
             stale = [

@@ -1,49 +1,77 @@
 """Work out the one commit that makes a model's variables and tables equal a checkpoint's."""
 
-from ..tensor import Operation, Source
+from dataclasses import dataclass, replace
+
+from ..tensor import Operation, Source, VariableInfo
 from ..tensor.choice import Choice
 from ..tensor.notices import some_of, warn
-from ..tensor.pairing import pair
+from ..tensor.pairing import Pairing, pair
 from ..tensor.replacing import frozen_copies, graph_misfits, misfits, refuse, warn_of_unread
 from ..tensor.source import Progress
 from ..tensor.tables.comparison import table_operations
 from ..tensor.tables.pairing import TablePairing, pair_tables
 
 
-def plan_push(
-    source: Source, target: Source, choice: Choice, progress: Progress | None
-) -> list[Operation]:
-    """Operations on the variables and tables that differ. Only weights need be on both sides."""
-    pairing = pair(source, target, choice)
-    pairing.only_first = [info for info in pairing.only_first if info.role == "weight"]
-    pairing.only_second = [info for info in pairing.only_second if info.role == "weight"]
-    for name in list(pairing.ambiguous):
-        if source.variables[name].role != "weight":
-            del pairing.ambiguous[name]
+@dataclass(frozen=True)
+class Match:
+    """What a source's state replaces in a model. The variables that hold a table go with it."""
+
+    variables: list[tuple[VariableInfo, VariableInfo]]
+    tables: TablePairing
+    by_position: list[str]
+
+    def warn_of_doubts(self) -> None:
+        if self.by_position:
+            warn(
+                f"the files do not name {some_of(self.by_position)}, so their positions paired "
+                "them; if the model's layers were reordered, revert and use --rename"
+            )
+        if self.tables.unplaced:
+            names = some_of(list(self.tables.unplaced))
+            warn(f"the model has no table for {names}, so that vocabulary is left out")
+
+
+def checked_match(source: Source, target: Source, pairing: Pairing, choice: Choice) -> Match:
+    """Raises one error for all that does not fit. Only weights need be on both sides."""
+    pairing = replace(
+        pairing,
+        only_first=[info for info in pairing.only_first if info.role == "weight"],
+        only_second=[info for info in pairing.only_second if info.role == "weight"],
+        ambiguous={
+            name: candidates
+            for name, candidates in pairing.ambiguous.items()
+            if source.variables[name].role == "weight"
+        },
+    )
     tables = pair_tables(source, target, pairing, choice)
     refuse(misfits(source, target, pairing, tables) + graph_misfits(source, target))
     held = {name for pair in tables.pairs for name in pair.second.table.variables}
+    variables = [(found, wanted) for found, wanted in pairing.pairs if wanted.name not in held]
+    return Match(variables, tables, pairing.by_position)
 
+
+def plan_push(
+    source: Source, target: Source, choice: Choice, progress: Progress | None
+) -> list[Operation]:
+    """Operations on the variables and tables that differ."""
+    match = checked_match(source, target, pair(source, target, choice), choice)
     changed: dict[str, str] = {}
-    for found, wanted in pairing.pairs:
-        if wanted.name not in held and source.digest(found.name) != target.digest(wanted.name):
+    for found, wanted in match.variables:
+        if source.digest(found.name) != target.digest(wanted.name):
             changed[wanted.name] = found.name
         if progress:
             progress(found.nbytes)
     refuse(frozen_copies(target, list(changed)))
     warn_of_unread(target, list(changed))
-    if changed and pairing.by_position:
-        warn(
-            f"the files do not name {some_of(pairing.by_position)}, so their positions paired "
-            "them; if the model's layers were reordered, revert and use --rename"
-        )
-    resized = {b.name for a, b in pairing.pairs if a.shape != b.shape}
-    _warn_of_kept_vocabularies(target, tables, resized)
+    if changed:
+        match.warn_of_doubts()
+    resized = {b.name for a, b in match.variables if a.shape != b.shape}
+    _warn_of_kept_vocabularies(target, match.tables, resized)
     operations = [
         Operation("assign", name, source[origin], validate_shape=name not in resized)
         for name, origin in changed.items()
     ]
-    for new, old in tables.pairs:
+    for new, old in match.tables.pairs:
         operations += table_operations(old.table.name, old.read(), new.read())
     return operations
 

@@ -18,10 +18,11 @@ from ..tensor.selection import Selection, SliceLike
 from ..tensor.source import Progress, about
 from ._future import TensorFuture, settle
 from ._mirror import Mirror
+from ._publisher import Publisher
 from ._push import plan_push
 from ._snapshot import Snapshot
 from ._writer import Transaction, Writer
-from .records import Changes, Event, Revision
+from .records import Changes, Revision
 
 WAIT_SECONDS = 30.0
 
@@ -115,28 +116,6 @@ class Model(Writer[int]):
     @abstractmethod
     def revert(self, revision: int, *, if_revision: int | None = None, message: str = "") -> int:
         """Commit a new revision that equals an earlier one."""
-
-    @abstractmethod
-    def branch(self, name: str) -> "Model":
-        """The branch `name` of this model's version, which is made if there is none.
-
-        It has its own value of each variable that is written through it, and follows the main
-        line in all others. `remove_label` discards it.
-        """
-
-    @abstractmethod
-    def merge(
-        self, *, if_revision: int | None = None, message: str = "", force: bool = False
-    ) -> int:
-        """Give the main line this branch's variables in one commit, and return its revision.
-
-        If the main line has changed any of them since the branch first wrote it, that is a
-        ConflictError, unless `force`. `if_revision` fails if the branch has committed since.
-        """
-
-    @abstractmethod
-    def events(self, *, before: int | None = None, limit: int = 100) -> list[Event]:
-        """Who moved labels, made and merged branches, uploaded and deleted. Newest first."""
 
     @abstractmethod
     def changes(self, since: int, *, store: str | None = None, timeout: float = 0) -> Changes:
@@ -235,9 +214,20 @@ class Model(Writer[int]):
         threading.Thread(target=wait, name="varhouse-wait", daemon=True).start()
         return future
 
-    def follow(self) -> Mirror:
-        """Keep a local copy of every variable current, until the mirror is closed."""
-        return Mirror(self.snapshot, self.changes, self.read_many)
+    def publisher(self, *, only: Globs = (), skip: Globs = (), rename: Renames = ()) -> Publisher:
+        """What pushes a trainer's weights again and again, sending only the elements that changed.
+
+        It stays with the version that this model means now. The arguments are those of `push`.
+        """
+        return Publisher(self, self._with_version, Choice.of(only, skip, rename))
+
+    def follow(self, *, only: Globs = ()) -> Mirror:
+        """Keep a local copy of the variables, or `only` some, current until the mirror closes."""
+        return Mirror(self.snapshot, self.changes, self.read_many, only=only)
+
+    @abstractmethod
+    def _with_version(self, version: int) -> "Model":
+        """The same model, narrowed to `version`."""
 
     def _submit(self, operation: Operation) -> int:
         return self.commit([operation])

@@ -82,6 +82,12 @@ def _table_misfits(tables: TablePairing) -> list[Problem]:
         for table in alone
         if not table.variables  # Those are reported as variables.
     ]
+    for name, candidates in tables.unplaced.items():
+        if candidates:
+            message = (
+                f"this vocabulary could be {some_of(candidates)}; name its layer so, or skip it"
+            )
+            problems.append(Problem(name, "ambiguous", message))
     for pair in tables.pairs:
         if not pair.has_same_types:
             found, wanted = (describe(side.table) for side in pair)

@@ -59,9 +59,6 @@ class NewestQuery(WaitQuery):
 
 class AtQuery(NewestQuery):
     revision: Number | None = Field(None, description="Read this revision, not the newest.")
-    store: str | None = Field(
-        None, description="A listing's `store`, to make sure that `revision` still means the same."
-    )
 
 
 class ListQuery(AtQuery):
@@ -157,12 +154,7 @@ class Revert(Write):
     revision: Number
 
 
-class Merge(Write):
-    force: bool = Field(False, description="Discard the main line's changes to those variables.")
-
-
 class LabelTarget(Request):
-    branch: bool = False
     version: Number | None = None
     revision: Number | None = None
 
@@ -207,7 +199,6 @@ class Variable(Answer):
 
 class VariableList(At):
     store: str
-    label: str | None = Field(description="If set, read this revision through that label.")
     format: str
     tags: list[str]
     signatures: dict[str, Any]
@@ -224,16 +215,10 @@ class Version(Answer):
     error: str | None
 
 
-class Label(Answer):
-    version: int
-    revision: int | None
-    branch: bool = False
-
-
 class Model(Answer):
     name: str
     versions: list[Version]
-    labels: dict[str, Label]
+    labels: dict[str, dict[str, int | None]]
 
 
 class ModelList(Answer):
@@ -245,27 +230,10 @@ class Revision(At):
     message: str
     changed: int
     names: list[str]
-    author: str | None = None
 
 
 class RevisionList(At):
     revisions: list[Revision]
-
-
-class Event(Answer):
-    number: int
-    time: datetime
-    author: str | None
-    action: str = Field(
-        description="set_label, remove_label, branch, merge, upload, import or delete"
-    )
-    label: str | None
-    version: int | None
-    revision: int | None
-
-
-class EventList(Answer):
-    events: list[Event]
 
 
 class Change(Answer):

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ...predict.door import Predictor, load_ops
+from ...predict.door import Predictor
 from ...storage.backend import Backend
 from ...tensor import ResourceExhaustedError, UnavailableError
 from .._monitoring import monitoring_path
@@ -33,8 +33,6 @@ def open_backend(settings: Settings, gc_interval: float | None) -> Backend:
         keep_seconds=settings.keep_seconds,
         gc_interval=gc_interval,
         max_create_bytes=settings.max_create_bytes,
-        max_cache_bytes=settings.max_cache_bytes,
-        require_finite=settings.require_finite,
     )
 
 
@@ -69,7 +67,6 @@ class Service:
         self.readers = parts.enter_context(closing(Threads("reads", 32)))
         self.computers = parts.enter_context(closing(Threads("encoding", 8)))
         self.jobs = parts.enter_context(closing(Threads("jobs", 16)))
-        load_ops(settings.load_ops)
         self.predictor = Predictor(
             self.backend, predict_options(settings), self.metrics.count_batch
         )

@@ -13,8 +13,17 @@ from ...tensor.dtypes import Array
 from ...tensor.identity import Identity
 from ...tensor.values import to_array
 from .._source import settle_names
-from ..keras.conventions import Step, input_labels, layer_identity, leaf_name, place_of, snake_case
-from .source import LiveSource, LiveVariable
+from ..keras.conventions import (
+    Step,
+    input_labels,
+    layer_identity,
+    leaf_name,
+    place_of,
+    snake_case,
+    without_counter,
+)
+from ._keras_tables import is_lookup, lookup_table
+from .source import LiveSource, LiveTable, LiveVariable
 
 _MAX_PATHS = 8  # Of a shared layer.
 
@@ -28,6 +37,7 @@ class _Layer:
 
     layer: Any
     paths: list[tuple[Step, ...]]
+    outer: Any = None
     group: str | None = ""
     attributes: tuple[str, ...] | None = ()
     stacked: bool = False
@@ -47,12 +57,41 @@ def keras_source(keras: Any, model: Any) -> LiveSource:
     if not variables and not model.built:
         raise FailedPreconditionError(f"{model.name!r} has no weights yet; build or call it first")
     settle_names([variable.info for variable in variables])
-    return LiveSource(variables)
+    return LiveSource(variables, _tables(walk, variables), partial(_forget_traces, model))
+
+
+def _tables(walk: "_Walk", variables: list[LiveVariable]) -> Iterator[LiveTable]:
+    names = {variable.info.keys[0]: variable.info.name for variable in variables}
+    for found in walk.layers.values():
+        if not is_lookup(found.layer):
+            continue
+        steps, holder = found.paths[0], found.layer
+        if found.outer is not None and _kind(found.outer) == "text_vectorization":
+            steps, holder = steps[:-1], found.outer
+        users = (walk.layers.get(id(_operation(node))) for node in holder._outbound_nodes)
+        embeddings = [user for user in users if user and _kind(user.layer) == "embedding"]
+        yield lookup_table(
+            found.layer,
+            "/".join(step.name for step in steps) if steps else holder.name,
+            is_automatic=without_counter(holder.name) == _kind(holder),
+            indexes=[names[_key(user, 0)] for user in embeddings if user.weights],
+        )
+
+
+def _forget_traces(model: Any) -> None:
+    """A traced function would go on using the tables that it captured."""
+    for name in ("train_function", "test_function", "predict_function"):
+        if getattr(model, name, None) is not None:
+            setattr(model, name, None)
+
+
+def _key(found: _Layer, index: int | None) -> str:
+    return "/".join((*(step.name for step in found.paths[0]), f"vars/{index}"))
 
 
 def _variable(weight: Any, found: _Layer, identity: Identity) -> LiveVariable:
     """Its name is Keras's, unless another has that too. Its key, a path of layers, is unique."""
-    key = "/".join((*(step.name for step in found.paths[0]), f"vars/{identity.index}"))
+    key = _key(found, identity.index)
     dtype = DType.of(getattr(weight.dtype, "name", weight.dtype))
     shape = tuple(weight.shape)
     info = VariableInfo(_name(weight), (key,), dtype, shape, shape, identity=identity)
@@ -105,7 +144,7 @@ class _Walk:
             if isinstance(child, self._keras.metrics.Metric):  # In Keras 2 it is a layer.
                 self._taken.update(map(id, child.weights))
             elif id(child) not in self.layers:
-                inner = self._inside(found, _Layer(child, [path]), holders.get(id(child)))
+                inner = self._inside(found, _Layer(child, [path], layer), holders.get(id(child)))
                 inner.inputs = inputs.get(id(child), found.inputs)
                 self.visit(inner)
             elif len(self.layers[id(child)].paths) < _MAX_PATHS:

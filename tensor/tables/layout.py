@@ -65,6 +65,7 @@ class Table:
     has_hidden_links: bool = False
     twins: tuple[str, ...] = ()
     inverses: tuple[str, ...] = ()
+    has_automatic_name: bool = False
     index: KeyIndex = field(default_factory=KeyIndex)
 
     def hidden(self, part: str) -> str:

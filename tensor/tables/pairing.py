@@ -9,6 +9,7 @@ from ..choice import Choice
 from ..pairing import Pairing
 from ..source import Source
 from ..spec import format_shape
+from ._by_names import pair_by_names
 from ._key_index import KeyIndex
 from .comparison import entry_changes
 from .contents import Contents
@@ -43,6 +44,8 @@ class TablePairing:
     pairs: list[TablePair] = field(default_factory=list[TablePair])
     only_first: list[Table] = field(default_factory=list[Table])
     only_second: list[Table] = field(default_factory=list[Table])
+    unplaced: dict[str, list[str]] = field(default_factory=dict[str, list[str]])
+    """For a table that has no partner and no graph, the tables of the second that it could be."""
 
     def differences(self) -> Iterator[TableDifference]:
         yield from (TableDifference(table.name, "removed") for table in self.only_first)
@@ -86,6 +89,17 @@ def pair_tables(first: Source, second: Source, variables: Pairing, choice: Choic
         for table in theirs.values():
             if borrowed := _borrowed(table, backward, second, first):
                 add(borrowed, table)
+        if first.graph is None:
+            chosen = [table for table in ours.values() if _is_chosen(table, forward, choice)]
+            static = [table for table in theirs.values() if not table.variables]
+            named = pair_by_names(chosen, static, forward)
+            for a, b in named:
+                add(a, b)
+            taken = {name for _, b in named for name in (b.name, *b.twins, *b.inverses)}
+            free = [
+                b.name for b in static if b.name not in taken and _is_chosen(b, backward, choice)
+            ]
+            found.unplaced = {a.name: free for a in chosen if a not in dict(named)}
         return found
     holders = {table.variables: name for name, table in theirs.items() if table.variables}
     by_variables = {

@@ -22,8 +22,11 @@ from .layout import Entries, Table
 class Tables(Mapping[str, TableInfo]):
     """Tables by name. Threads may share it. The first question about a version reads its graph."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, declared: Mapping[str, Table] | None = None) -> None:
+        """`declared` is for a Source that has tables, but no graph."""
         self._source = source
+        if declared is not None:
+            self.declared = declared
 
     @property
     def changed(self) -> frozenset[str]:

@@ -1,0 +1,66 @@
+"""A Keras callback that publishes to a model while `fit` runs. Importing this imports Keras."""
+
+from typing import Any, cast
+
+import keras  # pyright: ignore[reportMissingTypeStubs]
+
+from ..runtime import Model
+from ..tensor import (
+    DeadlineExceededError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from ..tensor.choice import Globs, Renames
+from ..tensor.notices import warn
+
+__all__ = ["Publish"]
+
+
+class Publish(keras.callbacks.Callback):
+    """Publishes after `every` batches, counted across epochs, and when `fit` ends.
+
+    `net` is what to publish, if that is not the model being fitted: one that wraps it in lookup
+    layers, say. `only`, `skip` and `rename` are those of `Model.publisher`. While the server cannot
+    be reached it warns, and training goes on; any other error stops `fit`. `revision` is the last
+    that it published, or None.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        every: int = 100,
+        *,
+        net: Any = None,
+        only: Globs = (),
+        skip: Globs = (),
+        rename: Renames = (),
+    ) -> None:
+        super().__init__()
+        if every < 1:
+            raise InvalidArgumentError(f"expected every to be 1 or more batches, found {every}")
+        self._publisher = model.publisher(only=only, skip=skip, rename=rename)
+        self._every, self._net = every, net
+        self._batches = self._batches_before_epoch = 0
+        self.revision: int | None = None
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._batches_before_epoch = self._batches
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # With `steps_per_execution`, one call stands for several batches.
+        before, self._batches = self._batches, self._batches_before_epoch + batch + 1
+        if self._batches // self._every > before // self._every:
+            self._publish()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._publish()
+
+    def _publish(self) -> None:
+        # On JAX, asking for the model is what brings its weights up to date.
+        fitted = cast(Any, self).model
+        net = fitted if self._net is None else self._net
+        try:
+            self.revision = self._publisher.publish(net, message=f"step {self._batches}")
+        except (UnavailableError, DeadlineExceededError, ResourceExhaustedError) as error:
+            warn(f"step {self._batches} is not published, and the next makes up for it: {error}")

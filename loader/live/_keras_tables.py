@@ -1,0 +1,64 @@
+"""The vocabulary of a Keras lookup layer, as the table that an export of it would hold."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ...tensor import DType, InvalidArgumentError
+from ...tensor.tables.layout import Bound, Entries, Table
+from ...tensor.values import to_array
+from .source import LiveTable
+
+# A layer's table never changes: `set_vocabulary` makes a new one.
+_entries = WeakKeyDictionary[Any, Entries]()
+
+
+def is_lookup(layer: Any) -> bool:
+    return hasattr(layer, "lookup_table") and hasattr(layer, "set_vocabulary")
+
+
+def lookup_table(layer: Any, name: str, *, is_automatic: bool, indexes: list[str]) -> LiveTable:
+    """`indexes` are the variables whose rows the layer's ids are known to pick."""
+    entries = _entries.get(layer.lookup_table)
+    if entries is None:
+        entries = _entries[layer.lookup_table] = _exported(layer)
+    table = Table(
+        name,
+        "constants",
+        DType.of(entries.keys.dtype),
+        DType.of(entries.values.dtype),
+        initial=entries,
+        bounds=tuple(Bound(name, variable) for variable in indexes),
+        has_automatic_name=is_automatic,
+    )
+    return LiveTable(table, partial(_prepare_write, layer))
+
+
+def _exported(layer: Any) -> Entries:
+    """In the order of the ids, so that a vocabulary that has grown starts as it did."""
+    table = layer.lookup_table
+    if not int(table.size()):  # One that was never filled cannot be exported.
+        dtypes = (table.key_dtype, table.value_dtype)
+        return Entries(*(np.empty(0, dtype.as_numpy_dtype) for dtype in dtypes))
+    keys, values = map(to_array, table.export())
+    order = np.argsort(keys if layer.invert else values, kind="stable")
+    return Entries(keys[order], values[order])
+
+
+def _prepare_write(layer: Any, entries: Entries) -> Callable[[], object]:
+    ids, tokens = entries if layer.invert else entries[::-1]
+    order = np.argsort(ids, kind="stable")
+    held = _entries[layer.lookup_table]
+    start = int(layer.vocabulary_size()) - len(held.keys)  # After the ids for masks and unknowns.
+    if not len(ids) or not np.array_equal(ids[order], np.arange(start, start + len(ids))):
+        raise InvalidArgumentError(
+            f"a Keras layer numbers its vocabulary from {start} on, with no gaps, and the model's "
+            "table does not; leave it out with skip"
+        )
+    vocabulary = tokens[order].tolist()
+    if tokens.dtype.hasobject:
+        vocabulary = [token.decode(layer.encoding) for token in vocabulary]
+    return partial(layer.set_vocabulary, vocabulary)

@@ -1,0 +1,112 @@
+"""Publishing from `fit`, with Keras's own predictions as the oracle."""
+
+import numpy as np
+import pytest
+from support import assert_same
+from support.servers import InProcess, Server
+
+from varhouse.storage import Store
+from varhouse.tensor import MismatchError, VarhouseWarning
+
+
+@pytest.fixture
+def keras():
+    import keras
+
+    return keras
+
+
+@pytest.fixture
+def tf():
+    import tensorflow
+
+    return tensorflow
+
+
+def recommender(keras, users, items, *, rows=None, swapped=False):
+    """Nothing in it is named, and each call gets other numbers."""
+    inputs = [keras.Input((1,), dtype="string", name=name) for name in ("user", "item")]
+    towers = list(zip(inputs, (users, items), strict=True))
+    ends = [
+        keras.layers.Embedding(rows or len(words) + 1, 4)(
+            keras.layers.StringLookup(vocabulary=list(words))(ids)
+        )
+        for ids, words in (towers[::-1] if swapped else towers)
+    ]
+    return keras.Model(inputs, keras.layers.Flatten()(keras.layers.Dot(2)(ends)))
+
+
+def lookups(net):
+    return [layer for layer in net.layers if hasattr(layer, "set_vocabulary")]
+
+
+def as_inputs(tf, users, items):
+    return tuple(tf.constant([[word] for word in words]) for words in (users, items))
+
+
+def test_served_predictions_equal_the_trainers_as_its_vocabulary_grows(keras, tf, tmp_path):
+    from varhouse.client.keras import Publish
+
+    recommender(keras, "ab", "xy").export(tmp_path / "saved", verbose=False)
+    with InProcess.serving(tmp_path / "store") as server, server.client() as client:
+        model = client.model("m")
+        model.add_version(tmp_path / "saved")
+        publish = Publish(model, every=2)
+        for users, items, swapped in (("ab", "xy", False), ("abc", "yxz", True)):
+            net = recommender(keras, users, items, swapped=swapped)
+            net.compile("sgd", "mse")
+            inputs = as_inputs(tf, users + "?", items + "?")
+            data = tf.data.Dataset.from_tensor_slices((inputs, np.ones(len(users) + 1)))
+            net.fit(data.batch(1), callbacks=[publish], shuffle=False, verbose=0)
+            served = model.predict({"user": inputs[0], "item": inputs[1]})
+            assert served.revision == publish.revision
+            np.testing.assert_allclose(*served.values(), net(inputs), rtol=1e-5)
+        messages = [revision.message for revision in model.revisions()][::-1]
+        assert messages[1:] == ["step 2", "step 3", "step 4", "step 6", "step 7"]
+
+
+def test_push_and_copy_into_carry_vocabularies(keras, tf, tmp_path):
+    trainer, worker = (recommender(keras, "ab", "xy", rows=9) for _ in range(2))
+    trainer.export(tmp_path / "saved", verbose=False)
+    inputs = as_inputs(tf, "abc", "xyz")
+    worker.predict(inputs, verbose=0)
+    with Store.open(tmp_path / "store") as store:
+        model = store.model("m")
+        model.add_version(tmp_path / "saved")
+        with model.follow() as mirror:
+            mirror.copy_into(worker)
+            lookups(trainer)[1].set_vocabulary(list("zyx"))
+            mirror.wait(model.push(trainer))
+            mirror.copy_into(worker)
+            assert_same(worker.predict(inputs, verbose=0), trainer.predict(inputs, verbose=0))
+
+            mirror.wait(model.remove(lookups(trainer)[1].name, keys=[b"y"]))
+            with pytest.raises(MismatchError, match="no gaps"):
+                mirror.copy_into(worker)
+
+
+def test_training_outlasts_the_server_and_the_next_publish_makes_up(keras, tmp_path):
+    from varhouse.client.keras import Publish
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.head = keras.layers.BatchNormalization(), keras.layers.Dense(1)
+
+        def call(self, x):
+            return self.head(self.norm(x))
+
+    net, x = Net(), np.random.default_rng(0).random((8, 3), np.float32)
+    net(x)
+    net.compile("adam", "mse", steps_per_execution=2)
+    with Server(tmp_path / "store") as server, server.client(retries=0) as client:
+        model = client.model("m")
+        model.add_version(net)
+        outage = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda epoch, _: server.start() if epoch else server.kill()
+        )
+        callbacks = [Publish(model, every=4), outage]
+        with pytest.warns(VarhouseWarning, match="step 8 is not published"):
+            net.fit(x, x[:, 0], batch_size=2, epochs=2, callbacks=callbacks, verbose=0)
+        for weight in net.weights:
+            assert_same(model.read(weight.path), weight.numpy())

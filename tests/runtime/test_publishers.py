@@ -1,0 +1,231 @@
+"""Publishing from mappings, pytrees and PyTorch, and copying into a worker's model."""
+
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import assert_same
+
+from varhouse.tensor import (
+    ConflictError,
+    InvalidArgumentError,
+    MismatchError,
+    UnavailableError,
+    VarhouseWarning,
+)
+
+
+class Commits:
+    """Records a model's commits, and can lose the next request or its answer."""
+
+    def __init__(self, model, monkeypatch):
+        self.sent, self.lose = [], None
+        commit = type(model).commit
+
+        def recorded(model, operations, **options):
+            self.sent.append((operations, options))
+            lost, self.lose = self.lose, None
+            revision = None if lost == "request" else commit(model, operations, **options)
+            if lost:
+                raise UnavailableError("lost")
+            return revision
+
+        monkeypatch.setattr(type(model), "commit", recorded)
+
+    def last_bytes(self):
+        parts = ((step.value, step.indices, step.elements) for step in self.sent[-1][0])
+        return sum(array.nbytes for arrays in parts for array in arrays if array is not None)
+
+
+@pytest.fixture
+def commits(model, monkeypatch):
+    return Commits(model, monkeypatch)
+
+
+def assert_serves(model, values):
+    for name, value in values.items():
+        assert_same(model.read(name), value)
+
+
+def test_only_what_differs_travels_from_the_first_publish_on(model, values, commits):
+    publisher = model.publisher()
+    assert publisher.publish(values) == 1
+    values["table"][[3, 900], [0, 31]] = 7
+    assert model.publisher().publish(values, message="two values") == 2
+    assert commits.last_bytes() == 2 * (4 + 4)
+    assert model.revisions()[0].message == "two values"
+
+    publisher = model.publisher()
+    values["table"][5] += 1
+    values["step"] += 1
+    values["words"][1] = b"other"
+    values["half"][...] = 2
+    assert publisher.publish(values) == 3
+    assert commits.last_bytes() < 250
+    values["table"][5, 0] = -0.0
+    assert publisher.publish(values) == publisher.publish(values) == 4
+    assert_serves(model, values)
+
+
+def test_longer_variables_grow_and_shorter_ones_are_refused(model, values, commits):
+    publisher = model.publisher()
+    for _ in range(2):
+        values["table"] = np.concatenate([values["table"], np.ones((2, 32), np.float32)])
+        values["table"][0, 0] += 1
+        values["empty"] = np.ones((len(values["empty"]) + 1, 4), np.float32)
+        publisher.publish(values)
+        assert commits.last_bytes() == 2 * 32 * 4 + 8 + 16
+        assert_serves(model, values)
+    with pytest.raises(MismatchError, match=r"table.*4100"):
+        publisher.publish(values | {"table": values["table"][:9]})
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"layer/1": np.full((8, 8), np.inf, np.float32)}, "layer/1.*64 .*NaN or infinite"),
+        ({"layer/1": np.ones((8, 8))}, "layer/1.*float64"),
+        ({"layer/1": np.ones((8, 7), np.float32)}, r"layer/1.*\[8, 7\]"),
+        ({"layer/1": None}, "layer/1.*no such variable"),
+        ({"layer": {"1": np.ones((8, 8), np.float32)}}, "layer/1.*two paths"),
+    ],
+)
+def test_a_bad_step_publishes_nothing_and_spoils_nothing(model, values, change, complaint):
+    publisher = model.publisher()
+    publisher.publish(values)
+    values["step"] += 1
+    with pytest.raises(MismatchError, match=complaint):
+        publisher.publish(values | change)
+    assert publisher.publish(values) == 2
+    assert_serves(model, values)
+
+
+@pytest.mark.parametrize("lost", ["request", "answer"])
+def test_an_unanswered_commit_is_sent_again_and_applied_once(model, values, commits, lost):
+    publisher = model.publisher()
+    values["table"] = np.concatenate([values["table"], values["table"][:1]])
+    before = values["table"][0, 0].copy()
+    values["table"][0, 0] = 5
+    commits.lose = lost
+    with pytest.raises(UnavailableError):
+        publisher.publish(values)
+    values["table"][0, 0] = before
+    assert publisher.publish(values) == 3
+    assert commits.sent[0][1] == commits.sent[1][1]
+    assert_serves(model, values)
+
+
+def test_others_may_write_other_variables_but_not_its_own(model, values):
+    publisher = model.publisher(only="layer/*")
+    publisher.publish(values)
+    model.add("step", 1)
+    values["layer/0"] += 1
+    assert publisher.publish(values) == 3
+    model.assign("layer/5", 9, indices=[0])
+    for _ in range(2):
+        with pytest.raises(ConflictError, match="someone else has written 'layer/5'"):
+            publisher.publish(values)
+        values["layer/0"] += 1
+    assert model.publisher(only="layer/*").publish(values) == 5
+
+
+def test_a_publisher_stays_with_its_version(model, values):
+    publisher = model.publisher()
+    model.add_version(values)
+    untouched = values["layer/0"].copy()
+    values["layer/0"] += 1
+    revision = publisher.publish(values)
+    assert_same(model.read("layer/0"), untouched)
+    with model.snapshot(revision) as published:
+        assert published.version == 1
+        assert_same(published["layer/0"], values["layer/0"])
+
+
+def test_a_pytrees_paths_are_its_names(new_model):
+    import jax
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Head:
+        kernel: object
+
+    tree = {"params": {"blocks": [jax.numpy.ones(2), None], "head": Head(jax.numpy.ones(3))}}
+    model = new_model()
+    model.add_version(tree)
+    model.publisher().publish(jax.tree.map(lambda leaf: 2 * leaf, tree))
+    with model.snapshot() as served:
+        found = {name: value.tolist() for name, value in served.items()}
+    assert found == {"params/blocks/0": [2, 2], "params/head/kernel": [2, 2, 2]}
+    with pytest.raises(InvalidArgumentError, match=r"pytree.*found str"):
+        model.push("a/path")
+
+
+def language_model(torch):
+    net = torch.nn.Sequential(
+        torch.nn.Embedding(50, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 50)
+    )
+    net[2].weight = net[0].weight
+    return net.to(torch.bfloat16)
+
+
+@pytest.mark.parametrize("stored", ["once", "twice", "under its second name"])
+def test_a_pytorch_worker_ends_bit_equal_with_tied_weights_and_buffers(new_model, stored):
+    import torch
+
+    trainer, worker, model = language_model(torch), language_model(torch), new_model()
+    state = trainer.state_dict()
+    if stored == "under its second name":
+        del state["0.weight"]
+    model.add_version(trainer if stored == "once" else state)
+    publisher, optimizer = model.publisher(), torch.optim.SGD(trainer.parameters(), 0.1)
+    with model.follow() as mirror:
+        for _ in range(3):
+            trainer(torch.arange(9)).square().mean().backward()
+            optimizer.step()
+            revision = publisher.publish(torch.nn.DataParallel(trainer))
+            mirror.wait(revision)
+            assert mirror.copy_into(worker) == revision
+            torch.testing.assert_close(worker.state_dict(), trainer.state_dict(), rtol=0, atol=0)
+    assert worker[2].weight is worker[0].weight
+    assert model.read("1.num_batches_tracked") == 3
+    if stored == "twice":
+        assert_same(model.read("0.weight"), model.read("2.weight"))
+
+
+def test_copy_into_writes_only_what_is_followed_and_has_changed(new_model):
+    import torch
+
+    trainer, worker, model = language_model(torch), language_model(torch), new_model()
+    model.add_version(trainer)
+    own = worker[0].weight.clone()
+    with model.follow(only="1.*") as mirror:
+        mirror.copy_into(worker)
+        worker[1].weight.data[0] = 5
+        model.assign("2.bias", 1, indices=[0])
+        state = mirror.wait(model.assign("1.bias", 3, indices=[0]))
+        assert all(name.startswith("1.") for name in state)
+        mirror.copy_into(worker)
+        assert (worker[1].weight[0], worker[1].bias[0]) == (5, 3)
+        assert torch.equal(worker[0].weight, own)
+
+        model.add_version(trainer)
+        mirror.wait(model.revisions()[0].revision)
+        mirror.copy_into(worker)
+        assert (worker[1].weight[0], worker[1].bias[0]) == (1, 0)
+        with pytest.raises(MismatchError, match=r"1\.weight.*bfloat16"):
+            mirror.copy_into(worker.float())
+    with pytest.warns(VarhouseWarning, match="matches no variable"):
+        model.follow(only="nothing").close()
+
+
+def test_no_framework_is_imported_until_it_is_used(tmp_path):
+    script = """if True:
+        import sys, numpy, varhouse.client, varhouse.storage
+        with varhouse.storage.Store.open(sys.argv[1]) as store:
+            store.model("m").add_version({"a": {"b": numpy.ones(2)}})
+            store.model("m").publisher().publish({"a": {"b": numpy.zeros(2)}})
+        assert not {"torch", "jax", "keras", "tensorflow"} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
