@@ -4,9 +4,10 @@ import os
 import random
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ..storage.backend import Backend, StoredRevision
@@ -55,7 +56,7 @@ class Engine:
         self._session = Session(source, options, screen=screen)
         self._backend = backend
         self._timeout = options.timeout
-        self._born = head.born
+        self._version = head.version_id
         self.signatures = self._session.signatures
         self.threads = ThreadPoolExecutor(
             options.threads or max(4 * (os.cpu_count() or 1), 16), "varhouse-predict"
@@ -148,12 +149,18 @@ class Engine:
                     # The first answer is not kept, so a repeat can only be refused.
                     self._backend.require_unused_key(address.model, commit.idempotency_key)
                 head = self._backend.head(address)
-                outputs, operations = self._attempt(signature, head, inputs)
+                source = self._backend.source(head)
+                outputs, operations = self._attempt(signature, head, source, inputs)
                 if not operations:
                     return head.revision, outputs
                 if time.monotonic() > deadline:
                     raise self._too_slow(signature)
-                request = replace(commit, operations=operations, if_revision=head.revision)
+                request = replace(
+                    commit,
+                    operations=operations,
+                    if_revision=head.revision,
+                    precondition=partial(_require_unchanged, source, signature),
+                )
                 try:
                     return self._commit(address, request), outputs
                 except ConflictError:
@@ -178,11 +185,10 @@ class Engine:
         return _Difference(changed, frozenset(asked), _table_tags(source, tables))
 
     def _attempt(
-        self, signature: LoadedSignature, head: Head, inputs: Tensors
+        self, signature: LoadedSignature, head: Head, source: StoredRevision, inputs: Tensors
     ) -> tuple[Tensors, list[Operation]]:
         """Run on the session's scratch variables, and return what changed there."""
-        source = self._backend.source(head)
-        if head.born != self._born or head.pinned or not self.fits(source):
+        if head.version_id != self._version or head.pinned or not self.fits(source):
             raise UnavailableError(
                 f"model {head.model!r} changed while signature {signature.name!r} waited, and "
                 "nothing was written; try again"
@@ -211,6 +217,15 @@ class Engine:
         return DeadlineExceededError(
             f"signature {signature.name!r} took over {self._timeout:g} s, and nothing was written"
         )
+
+
+def _require_unchanged(
+    source: StoredRevision, signature: LoadedSignature, tag_of: Callable[[str], str]
+) -> None:
+    """On a branch, `if_revision` does not notice a commit to the main line."""
+    for name in signature.writes:
+        if tag_of(name) != source.tag_of(name):
+            raise ConflictError(f"{name!r} changed while signature {signature.name!r} ran")
 
 
 def _table_tags(source: StoredRevision, tables: frozenset[str]) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from ..runtime.forks import on_fork
 from ..storage.backend import Backend, StoredRevision
-from ..storage.records import Address, Commit, Head
+from ..storage.records import Address, Commit, Head, VersionId
 from ..tensor import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -46,15 +46,15 @@ _LASTING = (
 
 
 class _Version(NamedTuple):
-    """`born` tells apart imports that had the same version number."""
+    """`identity` tells apart imports that had the same version number."""
 
     model: str
     number: int
-    born: int
+    identity: VersionId
 
     @staticmethod
     def of(head: Head) -> "_Version":
-        return _Version(head.model, head.version, head.born)
+        return _Version(head.model, head.version, head.version_id)
 
 
 class _Key(NamedTuple):
