@@ -32,6 +32,9 @@ class PredictSettings(BaseSettings):
     num_request_iterations_for_warmup: int = Field(
         1, ge=0, description="runs of each of those; 0 means 1"
     )
+    load_ops: Annotated[list[str], NoDecode] = Field(
+        [], description="Python modules or shared libraries, with commas between, that register ops"
+    )
     allow_unsafe_ops: bool = Field(
         False, description="run uploaded graphs even if they touch files or run Python"
     )

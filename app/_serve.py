@@ -12,6 +12,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from .. import loader
+from ..predict.door import load_ops
 from ..tensor import InvalidArgumentError, UnavailableError
 from . import _logs
 from ._heap import share_arenas
@@ -52,6 +53,8 @@ def serve(settings: Settings, notes: Sequence[str] = ()) -> None:
     anonymous = Access(settings).identify(Caller(authorization=None, is_local=True)).role
     _check_certificate(settings)
     monitoring_path(settings)
+    if settings.workers == 1:  # A supervisor has no use for TensorFlow.
+        load_ops(settings.load_ops)
     allow_many_connections()
     with _listen(settings) as listener:
         settings = grpc_server.settle(settings, warnings.append)

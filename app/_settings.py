@@ -87,7 +87,7 @@ class Settings(GrpcSettings, PredictSettings):
     )
     access_log: bool = Field(False, description="log every request, not only failures")
 
-    @field_validator("models", "allowed_base_paths", "allowed_hosts", mode="before")
+    @field_validator("models", "allowed_base_paths", "allowed_hosts", "load_ops", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         if isinstance(value, str):

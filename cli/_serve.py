@@ -27,7 +27,8 @@ def _flags() -> list[click.Parameter]:
             flag, is_switch = name.replace("_", "-"), field.annotation is bool
             shown = "" if field.default in (None, [], False) else f" (default: {field.default})"
             spelling = f"--{flag}/--no-{flag}" if is_switch else f"--{flag}"
-            found.append(click.Option([spelling], metavar="X", help=field.description + shown))
+            text, is_list = field.description + shown, field.annotation == list[str]
+            found.append(click.Option([spelling], metavar="X", help=text, multiple=is_list))
     return found
 
 
@@ -59,6 +60,9 @@ def serve(context: click.Context, **flags: Any) -> None:
 
     typed = ParameterSource.COMMANDLINE
     given = {k: v for k, v in flags.items() if context.get_parameter_source(k) is typed}
+    for name, value in given.items():
+        if name != "models" and isinstance(value, tuple):  # A list's flag may be repeated.
+            given[name] = ",".join(flags[name])
     try:
         settings = app.Settings(**given)
     except ValidationError as error:

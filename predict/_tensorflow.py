@@ -91,7 +91,7 @@ def _reason(error: Exception) -> str:
 def lacks(ops: list[str]) -> UnimplementedError:
     return UnimplementedError(
         f"TensorFlow {tensorflow().__version__} here lacks ops that the graph uses: "
-        f"{', '.join(ops)}. The variables are still served",
+        f"{', '.join(ops)}. Name their library with --load-ops. The variables are still served",
         ({"op": op} for op in ops),
     )
 

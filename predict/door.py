@@ -16,6 +16,7 @@ inputs, and `classification` and `regression` check the outputs.
 
 from ._engine import Engine
 from ._examples import classification, example_inputs, regression, serialize, serialize_input
+from ._op_libraries import load_ops
 from ._options import Batching, Options
 from ._predictor import Predictor
 from ._schema import MODEL_TYPES, new_message
@@ -32,6 +33,7 @@ __all__ = [
     "Tensors",
     "classification",
     "example_inputs",
+    "load_ops",
     "new_message",
     "regression",
     "serialize",

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ...predict.door import Predictor
+from ...predict.door import Predictor, load_ops
 from ...storage.backend import Backend
 from ...tensor import ResourceExhaustedError, UnavailableError
 from .._monitoring import monitoring_path
@@ -67,6 +67,7 @@ class Service:
         self.readers = parts.enter_context(closing(Threads("reads", 32)))
         self.computers = parts.enter_context(closing(Threads("encoding", 8)))
         self.jobs = parts.enter_context(closing(Threads("jobs", 16)))
+        load_ops(settings.load_ops)
         self.predictor = Predictor(
             self.backend, predict_options(settings), self.metrics.count_batch
         )

@@ -1,0 +1,27 @@
+"""Register ops that TensorFlow does not bring, such as TF Text's. They last as the process does."""
+
+import importlib
+import os
+import re
+from collections.abc import Iterable
+
+from ..tensor import InvalidArgumentError
+from ._tensorflow import tensorflow
+
+_LIBRARY = re.compile(r".*(/.*|\.so(\.\d+)*|\.dylib)")
+
+
+def load_ops(names: Iterable[str]) -> None:
+    """Each is a shared library's path, or a Python module that loads its own."""
+    for name in names:
+        tf = tensorflow()  # First, since the libraries link to it.
+        try:
+            if _LIBRARY.fullmatch(name):
+                tf.load_op_library(os.path.abspath(os.path.expanduser(name)))
+            else:
+                importlib.import_module(name)
+        except Exception as error:  # A module may raise anything.
+            raise InvalidArgumentError(
+                f"cannot load ops from {name!r}: {error}; expected an installed module, such as "
+                f"tensorflow_text, or a shared library, built for TensorFlow {tf.__version__}"
+            ) from None
