@@ -229,3 +229,51 @@ def test_no_framework_is_imported_until_it_is_used(tmp_path):
         assert not {"torch", "jax", "keras", "tensorflow"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+def test_a_publisher_on_a_branch_claims_all_and_outlasts_a_merge(open_house, values):
+    main = open_house("store")()
+    main.add_version(values)
+    canary = main.branch("canary")
+    publisher = canary.publisher()
+    values["table"][0, 0] = 1
+    publisher.publish(values)
+    assert main.read("table")[0, 0] != 1
+    main.add("step", 1)
+    assert_serves(canary, values)
+
+    canary.merge(force=True)
+    values["table"][1, 1] = 2
+    publisher.publish(values)
+    main.add("layer/3", 1, indices=[0])
+    values["layer/3"][1, 1] = 9
+    publisher.publish(values)
+    assert_serves(canary, values)
+
+
+def test_a_main_line_that_moves_before_the_claim_is_not_mixed_in(open_house, values, monkeypatch):
+    main = open_house("store")()
+    main.add_version(values)
+    canary = main.branch("canary")
+    commit = canary.commit
+
+    def overtaken(*arguments, **options):
+        main.add("table", 1, indices=[9])
+        return commit(*arguments, **options)
+
+    monkeypatch.setattr(canary, "commit", overtaken)
+    values["table"][0, 0] = 1
+    canary.publisher().publish(values)
+    assert_serves(canary, values)
+
+
+def test_a_label_that_moves_to_another_version_stops_its_publisher(open_house, values):
+    model = open_house("store")()
+    model.add_version(values)
+    canary = model.branch("live")
+    publisher = canary.publisher()
+    publisher.publish(values)
+    model.remove_label("live")
+    model.set_label("live", version=model.add_version(values))
+    with pytest.raises(ConflictError, match="moved from version 1 to 2"):
+        publisher.publish(values)
