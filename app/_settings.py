@@ -43,6 +43,12 @@ class Settings(GrpcSettings, PredictSettings):
     keep_seconds: float | None = Field(
         None, ge=0, description="how long clean-up spares a superseded revision; at first 60"
     )
+    max_cache_bytes: ByteSize | None = Field(
+        None, gt=0, description="the most that a replica's folder keeps of the shared values"
+    )
+    require_finite: bool = Field(
+        False, description="refuse a change that brings a NaN, or makes a finite value infinite"
+    )
     gc_interval: float = Field(60, ge=0, description="seconds between clean-ups; 0 for none")
 
     anonymous: Role | Literal["none"] | None = Field(

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import asdict
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from click import argument, command, option
@@ -23,6 +24,7 @@ from ._output import counted, print_json, print_table
 
 if TYPE_CHECKING:
     from ..client import RemoteModel
+    from ..runtime import Event, Revision
 
 _URL_HELP = (
     "A URL is such as http://127.0.0.1:8501/v1/models/NAME, maybe followed by /versions/V or "
@@ -126,27 +128,59 @@ def push(
 
 @command(epilog=_URL_HELP)
 @argument("url")
-@option("-n", "--limit", default=100, show_default=True, help="How many revisions.")
-@option("--before", type=int, help="Only those before this revision.")
+@option("-n", "--limit", default=100, show_default=True, help="How many lines.")
+@option("--before", type=int, help="Only those before this revision or event.")
+@option("--events", is_flag=True, help="Who moved labels, merged, uploaded or deleted.")
 @json_option
 @url_options
 def log(
-    url: str, limit: int, before: int | None, as_json: bool, token: str | None, ca_file: str | None
+    url: str,
+    limit: int,
+    before: int | None,
+    events: bool,
+    as_json: bool,
+    token: str | None,
+    ca_file: str | None,
 ) -> None:
-    """List a served model's revisions, newest first."""
+    """List a served model's revisions or events, newest first."""
     with _model(url, token, ca_file) as model:
-        revisions = model.revisions(before=before, limit=limit)
+        if events:
+            _print_events(model.events(before=before, limit=limit), as_json)
+        else:
+            _print_revisions(model.revisions(before=before, limit=limit), as_json)
+
+
+def _print_revisions(revisions: "list[Revision]", as_json: bool) -> None:
     if as_json:
         print_json([asdict(r) | {"time": r.time.isoformat()} for r in revisions])
         return
-    rows: list[tuple[object, ...]] = [("REVISION", "TIME", "CHANGED", "MESSAGE")]
+    rows: list[list[object]] = [["REVISION", "TIME", "AUTHOR", "CHANGED", "MESSAGE"]]
     for r in revisions:
         shown = 3 if sum(map(len, r.names[:3])) <= 40 else 1
         names = ", ".join(r.names[:shown])
         names += f" and {r.changed - shown:,} more" if r.changed > shown else ""
-        time = f"{r.time.astimezone():%Y-%m-%d %H:%M:%S}"
-        rows.append((r.revision, time, names or "nothing", r.message))
+        rows.append([r.revision, _local(r.time), r.author or "-", names or "nothing", r.message])
+    if not any(r.author for r in revisions):
+        for row in rows:
+            del row[2]
     print_table(rows, right=[0])
+
+
+def _print_events(events: "list[Event]", as_json: bool) -> None:
+    if as_json:
+        print_json([asdict(e) | {"time": e.time.isoformat()} for e in events])
+        return
+    rows: list[list[object]] = [
+        ["EVENT", "TIME", "AUTHOR", "ACTION", "LABEL", "VERSION", "REVISION"]
+    ]
+    for e in events:
+        cells = e.number, _local(e.time), e.author, e.action, e.label, e.version, e.revision
+        rows.append(["-" if cell is None else cell for cell in cells])
+    print_table(rows, right=[0, 5, 6])
+
+
+def _local(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 @command(epilog=_URL_HELP)
@@ -185,3 +219,26 @@ def label(
             version = model.revisions(limit=1)[0].version
             model.set_label(name, version=version)
             print(f"label {name} follows version {version}")
+
+
+@command(epilog=_URL_HELP)
+@argument("url")
+@argument("name")
+@url_options
+def branch(url: str, name: str, token: str | None, ca_file: str | None) -> None:
+    """Make a branch of the URL's version. Write to it at URL/labels/NAME."""
+    with _model(url, token, ca_file) as model:
+        version = model.branch(name).revisions(limit=1)[0].version
+    print(f"label {name} is a branch of version {version}")
+
+
+@command(epilog="A branch's URL is such as http://127.0.0.1:8501/v1/models/NAME/labels/L.")
+@argument("url")
+@option("--force", is_flag=True, help="Discard the main line's changes to the same variables.")
+@_message
+@option("--if-revision", type=int, help="Only if the branch has not committed since this one.")
+@url_options
+def merge(url: str, token: str | None, ca_file: str | None, **options: Any) -> None:
+    """Give the main line the variables that a branch has written, in one commit."""
+    with _model(url, token, ca_file) as model:
+        print(f"revision {model.merge(**options)}")

@@ -9,11 +9,12 @@ class At(NamedTuple):
     revision: int | None = None
     min_revision: int | None = None
     timeout: float = WAIT_SECONDS
+    store: str | None = None
 
     @property
     def query(self) -> dict[str, Any]:
         timeout = None if self.timeout == WAIT_SECONDS else self.timeout
-        return {"revision": self.revision, "min_revision": self.min_revision, "timeout": timeout}
+        return self._asdict() | {"timeout": timeout}
 
     @property
     def wait(self) -> float:

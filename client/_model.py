@@ -9,7 +9,7 @@ from typing import IO, Any, cast
 
 from .. import loader
 from ..loader.live import source_of
-from ..runtime import Changes, Model, Revision, Snapshot
+from ..runtime import Changes, Event, Model, Revision, Snapshot
 from ..runtime.model import WAIT_SECONDS, part_of
 from ..runtime.names import check_address, check_name
 from ..runtime.registry import Registry
@@ -144,6 +144,22 @@ class RemoteModel(Model):
         body = {"revision": revision, "if_revision": if_revision, "message": message}
         return self._write("revert", body, None)
 
+    def branch(self, name: str) -> "RemoteModel":
+        check_name("label", name)
+        version = self.version if self.label is None else self.revisions(limit=1)[0].version
+        body = {"branch": True, "version": version}
+        # Making a branch twice does no harm. The key says so, and allows a retry.
+        self._transport.exchange("PUT", f"{self._root}/labels/{name}", None, body, key=new_key())
+        return RemoteModel(self._transport, self._registry, self.name, None, name)
+
+    def merge(
+        self, *, if_revision: int | None = None, message: str = "", force: bool = False
+    ) -> int:
+        if self.label is None:
+            raise InvalidArgumentError("only a branch can be merged; address it by its label")
+        body = {"if_revision": if_revision, "message": message, "force": force}
+        return self._write("merge", body, None)
+
     def _write(self, verb: str, body: Mapping[str, Any], key: str | None) -> int:
         if key is not None and not (key.isascii() and key.isprintable()):
             raise InvalidArgumentError(f"expected an idempotency key of ASCII, found {key!r}")
@@ -156,6 +172,11 @@ class RemoteModel(Model):
         query = {"before": before, "limit": limit}
         found = self._transport.json("GET", f"{self._path}/revisions", query)["revisions"]
         return [_records.revision(item) for item in found]
+
+    def events(self, *, before: int | None = None, limit: int = 100) -> list[Event]:
+        query = {"before": before, "limit": limit}
+        found = self._transport.json("GET", f"{self._root}/events", query)["events"]
+        return [_records.event(item) for item in found]
 
     def changes(self, since: int, *, store: str | None = None, timeout: float = 0) -> Changes:
         query = {"since": since, "store": store, "timeout": timeout, "format": "raw"}

@@ -5,7 +5,7 @@ from dataclasses import fields
 from datetime import datetime
 from typing import Any, TypeVar, cast
 
-from ..runtime import Change, Changes, Label, ModelInfo, Revision, VersionInfo
+from ..runtime import Change, Changes, Event, Label, ModelInfo, Revision, VersionInfo
 from ..tensor import UnimplementedError
 from ..tensor.delta import Delta
 from ..tensor.records import info_from_json
@@ -27,6 +27,10 @@ def model_info(item: Json) -> ModelInfo:
 
 def revision(item: Json) -> Revision:
     return _record(Revision, {**item, "time": datetime.fromisoformat(item["time"])})
+
+
+def event(item: Json) -> Event:
+    return _record(Event, {**item, "time": datetime.fromisoformat(item["time"])})
 
 
 def changes(answer: Json) -> Changes:

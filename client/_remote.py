@@ -56,8 +56,11 @@ class RemoteRevision(DescribedSource):
         self._transport, self._listing = transport, listing
         self.format, self.tags = listing["format"], tuple(listing["tags"])
         self.version, self.revision = listing["version"], listing["revision"]
-        self._path = f"{model_path}/versions/{self.version}"
-        self._at = {"revision": self.revision}
+        self._label: str | None = listing.get("label")
+        narrowed = f"versions/{self.version}" if self._label is None else f"labels/{self._label}"
+        self._path = f"{model_path}/{narrowed}"
+        # The first release's server lists no label, and would refuse `store`.
+        self._at = At(self.revision, store=listing["store"] if "label" in listing else None)
         listed = listing.pop("variables") + listing.get("hidden", [])
         self._variables = Variables(info_from_json(item["name"], item) for item in listed)
         self._changed_at = {item["name"]: item["changed_at"] for item in listed}
@@ -78,8 +81,7 @@ class RemoteRevision(DescribedSource):
         }
 
     def _read(self, info: VariableInfo, selection: Selection) -> Array:
-        at = At(self.revision)
-        (value,) = read_parts(self._transport, self._path, [(info.name, selection)], at)
+        (value,) = read_parts(self._transport, self._path, [(info.name, selection)], self._at)
         return value
 
     def pieces(self, name: str) -> Iterator[Array]:
@@ -89,7 +91,8 @@ class RemoteRevision(DescribedSource):
             yield from super().pieces(name)
             return
         target = f"{self._path}/variables/{info.name}"
-        with self._transport.request("GET", target, self._at | {"format": "raw"}) as response:
+        query = self._at.query | {"format": "raw"}
+        with self._transport.request("GET", target, query) as response:
             for start in range(0, info.size, step):
                 count = min(step, info.size - start)
                 data = read_body(response, count * info.dtype.itemsize)
@@ -103,13 +106,16 @@ class RemoteRevision(DescribedSource):
 
     @cached_property
     def _digests(self) -> dict[str, str]:
-        answer = self._transport.json("GET", f"{self._path}/variables", self._at | {"digests": 1})
+        query = self._at.query | {"digests": 1}
+        answer = self._transport.json("GET", f"{self._path}/variables", query)
         listed = answer["variables"] + answer.get("hidden", [])
         return {item["name"]: item["digest"] for item in listed}
 
     def _download(self, path: str) -> Iterator[Buffer]:
         target = f"{self._path}/attachments/{quote(path)}"
-        # The imported file outlives this revision. A server that lists nothing hidden edits none.
-        query = {"imported": 1} if "hidden" in self._listing else self._at
+        query = self._at.query
+        if "hidden" in self._listing:  # A server that lists nothing hidden edits no file.
+            # The imported file outlives this revision, but a label may move to another version.
+            query = {"imported": 1} if self._label is None else query | {"imported": 1}
         with self._transport.request("GET", target, query) as response:
             yield from response.chunks()

@@ -22,7 +22,7 @@ from ._publisher import Publisher
 from ._push import plan_push
 from ._snapshot import Snapshot
 from ._writer import Transaction, Writer
-from .records import Changes, Revision
+from .records import Changes, Event, Revision
 
 WAIT_SECONDS = 30.0
 
@@ -116,6 +116,28 @@ class Model(Writer[int]):
     @abstractmethod
     def revert(self, revision: int, *, if_revision: int | None = None, message: str = "") -> int:
         """Commit a new revision that equals an earlier one."""
+
+    @abstractmethod
+    def branch(self, name: str) -> "Model":
+        """The branch `name` of this model's version, which is made if there is none.
+
+        It has its own value of each variable that is written through it, and follows the main
+        line in all others. `remove_label` discards it.
+        """
+
+    @abstractmethod
+    def merge(
+        self, *, if_revision: int | None = None, message: str = "", force: bool = False
+    ) -> int:
+        """Give the main line this branch's variables in one commit, and return its revision.
+
+        If the main line has changed any of them since the branch first wrote it, that is a
+        ConflictError, unless `force`. `if_revision` fails if the branch has committed since.
+        """
+
+    @abstractmethod
+    def events(self, *, before: int | None = None, limit: int = 100) -> list[Event]:
+        """Who moved labels, made and merged branches, uploaded and deleted. Newest first."""
 
     @abstractmethod
     def changes(self, since: int, *, store: str | None = None, timeout: float = 0) -> Changes:

@@ -59,6 +59,9 @@ class NewestQuery(WaitQuery):
 
 class AtQuery(NewestQuery):
     revision: Number | None = Field(None, description="Read this revision, not the newest.")
+    store: str | None = Field(
+        None, description="A listing's `store`, to make sure that `revision` still means the same."
+    )
 
 
 class ListQuery(AtQuery):
@@ -154,7 +157,12 @@ class Revert(Write):
     revision: Number
 
 
+class Merge(Write):
+    force: bool = Field(False, description="Discard the main line's changes to those variables.")
+
+
 class LabelTarget(Request):
+    branch: bool = False
     version: Number | None = None
     revision: Number | None = None
 
@@ -199,6 +207,7 @@ class Variable(Answer):
 
 class VariableList(At):
     store: str
+    label: str | None = Field(description="If set, read this revision through that label.")
     format: str
     tags: list[str]
     signatures: dict[str, Any]
@@ -215,10 +224,16 @@ class Version(Answer):
     error: str | None
 
 
+class Label(Answer):
+    version: int
+    revision: int | None
+    branch: bool = False
+
+
 class Model(Answer):
     name: str
     versions: list[Version]
-    labels: dict[str, dict[str, int | None]]
+    labels: dict[str, Label]
 
 
 class ModelList(Answer):
@@ -230,10 +245,27 @@ class Revision(At):
     message: str
     changed: int
     names: list[str]
+    author: str | None = None
 
 
 class RevisionList(At):
     revisions: list[Revision]
+
+
+class Event(Answer):
+    number: int
+    time: datetime
+    author: str | None
+    action: str = Field(
+        description="set_label, remove_label, branch, merge, upload, import or delete"
+    )
+    label: str | None
+    version: int | None
+    revision: int | None
+
+
+class EventList(Answer):
+    events: list[Event]
 
 
 class Change(Answer):

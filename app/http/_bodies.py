@@ -139,6 +139,6 @@ async def message(request: Request, schema: type[Schema]) -> Schema:
         await _hold_parsed(request.call, header)
 
     def decode() -> Schema:
-        return validate(schema, decode_framed(header, rest, max_depth), "body")
+        return validate(schema, decode_framed(header or b"{}", rest, max_depth), "body")
 
     return await request.call.sized(len(header) + len(rest) // 64, decode)

@@ -10,7 +10,7 @@ from ...wire import schemas
 from ...wire.binary import RAW, Body, encode_framed, encode_json
 from ..service import history
 from ..service.limits import Limits
-from ._openapi import binary
+from ._openapi import binary, headers
 from ._records import record
 from ._request import Request
 from ._responses import body_response, json_response
@@ -26,7 +26,7 @@ routes = Routes()
     history.changes,
     query=schemas.ChangesQuery,
     answer=schemas.ChangeList,
-    openapi={"responses": {"200": binary(RAW)}},
+    openapi={"parameters": headers("Varhouse-Api"), "responses": {"200": binary(RAW)}},
 )
 async def changes(request: Request) -> Response:
     """What changed after a revision, waiting up to `timeout` for anything to.
@@ -35,7 +35,9 @@ async def changes(request: Request) -> Response:
     """
     query = request.query(schemas.ChangesQuery)
     encode = _as_json if answer_format(request, query.format) == "json" else _as_frame
-    return body_response(*await history.changes(request.call, query.since, query.store, encode))
+    api = request.api_level
+    encoded = await history.changes(request.call, query.since, query.store, encode, api)
+    return body_response(*encoded)
 
 
 def _as_frame(found: Changes, _: Limits) -> tuple[Body, dict[str, str]]:
@@ -76,3 +78,17 @@ async def revisions(request: Request) -> Response:
     found = await history.revisions(request.call, before=query.before, limit=query.limit)
     listed = [record(request, revision) for revision in found]
     return json_response(request.answered_at() | {"revisions": listed})
+
+
+@routes.add(
+    "GET",
+    "/v1/models/{model}/events",
+    history.events,
+    query=schemas.RevisionsQuery,
+    answer=schemas.EventList,
+)
+async def events(request: Request) -> Response:
+    """List who moved labels, made and merged branches, uploaded and deleted, newest first."""
+    query = request.query(schemas.RevisionsQuery)
+    found = await history.events(request.call, before=query.before, limit=query.limit)
+    return json_response({"events": found})

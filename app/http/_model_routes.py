@@ -48,19 +48,23 @@ async def upload(request: Request) -> Response:
     "PUT", _MODEL + "/labels/{label}", models.set_label, body=schemas.LabelTarget, answer=schemas.At
 )
 async def set_label(request: Request) -> Response:
-    """Make a label follow a version, or pin a revision."""
+    """Make a label follow a version, pin a revision, or be a branch."""
     request.query(schemas.Query)
     target = await _bodies.message(request, schemas.LabelTarget)
-    label = request.path["label"]
-    await models.set_label(request.call, label, version=target.version, revision=target.revision)
+    if not target.branch:
+        await models.set_label(request.call, version=target.version, revision=target.revision)
+    elif target.revision is None:
+        await models.branch(request.call, version=target.version)
+    else:
+        raise InvalidArgumentError("a branch follows its version's newest revision; leave that out")
     return json_response(request.answered_at())
 
 
 @routes.add("DELETE", _MODEL + "/labels/{label}", models.remove_label)
 async def remove_label(request: Request) -> Response:
-    """Remove a label, never its target."""
+    """Remove a label, never its target. A branch goes with its own commits."""
     request.query(schemas.Query)
-    await models.remove_label(request.call, request.path["label"])
+    await models.remove_label(request.call)
     return json_response({})
 
 

@@ -111,7 +111,7 @@ def _wanted(item: schemas.Part | str) -> reads.Wanted:
 async def list_variables(request: Request) -> Response:
     """List variables by name, with the version's signatures and other files."""
     call, query = request.call, request.query(schemas.ListQuery)
-    as_stored = request.headers.get("varhouse-api", "1") != "1"
+    as_stored = request.api_level >= 2
     listing = await reads.list_variables(
         call,
         prefix=query.prefix,
@@ -132,6 +132,7 @@ async def list_variables(request: Request) -> Response:
     def encode() -> Response:
         fields: dict[str, Any] = {
             "store": listing.store,
+            "label": listing.label,
             "format": source.format,
             "tags": source.tags,
             "signatures": signatures_to_json(source.signatures),

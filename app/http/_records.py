@@ -13,8 +13,8 @@ _FIRST_RELEASE_FIELDS = {
 
 
 def record(request: Request, item: VersionInfo | Label | Revision) -> Any:
-    """The first release's client, known by sending no User-Agent, rejects any newer field."""
-    if "user-agent" in request.headers:
+    """The first release's client rejects any newer field."""
+    if not request.is_from_first_release:
         return item
     return {name: getattr(item, name) for name in _FIRST_RELEASE_FIELDS[type(item)]}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from ...storage.records import Commit, Revert
+from ...storage.records import Commit, Merge, Revert
 from ...tensor import DType, InvalidArgumentError, Operation, StaleVariableError, TensorSpec
 from ...tensor.source import about
 from ...tensor.values import to_array
@@ -139,6 +139,30 @@ async def revert(request: Request) -> Response:
         idempotency_key=request.call.idempotency_key,
     )
     await writes.revert(request.call, wanted)
+    return json_response(request.answered_at())
+
+
+@routes.add(
+    "POST",
+    "/v1/models/{model}/labels/{label}:merge",
+    writes.merge,
+    query=schemas.WaitQuery,
+    body=schemas.Merge,
+    answer=schemas.At,
+    openapi={"parameters": headers(_KEY)},
+)
+async def merge(request: Request) -> Response:
+    """Give the main line the variables that a branch has written, in one revision."""
+    request.query(schemas.WaitQuery)
+    _refuse_if_match(request)
+    body = await _bodies.message(request, schemas.Merge)
+    wanted = Merge(
+        if_revision=body.if_revision,
+        message=body.message,
+        force=body.force,
+        idempotency_key=request.call.idempotency_key,
+    )
+    await writes.merge(request.call, wanted)
     return json_response(request.answered_at())
 
 

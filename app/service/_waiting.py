@@ -7,11 +7,13 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ...storage.backend import StoredRevision
-from ...storage.records import Committed, Head
+from ...storage.records import MAIN, Committed, Head
 from ...tensor import (
     DeadlineExceededError,
+    FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
+    OutOfRangeError,
     UnavailableError,
 )
 from .call import Call
@@ -35,7 +37,21 @@ async def head_of(call: Call) -> Head:
             f"model {head.model!r} did not reach revision {least} within {call.timeout:g} s; "
             "check the number, or wait longer with timeout"
         )
+    if call.history not in (None, call.service.backend.history_of(head)):
+        raise OutOfRangeError(
+            f"revision {head.revision} of model {head.model!r} is no longer the one that was "
+            "listed, since its branch was discarded or the store was restored; list it anew"
+        )
     return head
+
+
+def require_known_line(call: Call, head: Head) -> None:
+    """For answers after which a client goes on to read by version and revision."""
+    if head.line != MAIN and not call.knows_branches:
+        raise FailedPreconditionError(
+            f"label {call.address.label!r} leads to a branch, which this client would misread; "
+            "upgrade varhouse there, or send a User-Agent"
+        )
 
 
 async def source_of(call: Call) -> StoredRevision:

@@ -1,5 +1,6 @@
 """Who may do what: roles and scopes by bearer token."""
 
+import re
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +9,16 @@ from typing import NamedTuple, get_args
 from pydantic import SecretStr
 
 from ...storage.records import Address
-from ...tensor import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
+from ...tensor import (
+    InvalidArgumentError,
+    PermissionDeniedError,
+    UnauthenticatedError,
+    VarhouseError,
+)
 from .._settings import Role, Settings
 from .tokens import Grant, TokensFile, checked_hash, hash_of
+
+_HINT = re.compile(r"((?:no model named|has no label) '[^']*'); .*")
 
 
 class Caller(NamedTuple):
@@ -94,6 +102,12 @@ def out_of_scope(grant: Grant, problem: str) -> PermissionDeniedError:
         f"token {grant.name!r} is limited to {' and '.join(limits)}, but {problem}; "
         "stay within those, or use another token"
     )
+
+
+def without_other_names(error: VarhouseError) -> VarhouseError:
+    """The store suggests near names of models and labels, which may be out of a token's reach."""
+    message = _HINT.sub(r"\1; /v1/models lists what this token reaches", str(error))
+    return type(error)(message, error.details)
 
 
 def _role_token(settings: Settings, role: Role) -> bytes | None:

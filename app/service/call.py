@@ -12,7 +12,7 @@ from ...runtime.model import WAIT_SECONDS
 from ...storage.records import Address, Committed
 from ...tensor import ResourceExhaustedError, UnavailableError, VarhouseError
 from .._settings import Role
-from .access import Caller, require_reach
+from .access import Caller, require_reach, without_other_names
 from .core import Service
 from .threads import PATIENCE_SECONDS, Threads
 from .tokens import Grant
@@ -39,6 +39,10 @@ class Call:
     """Set for every action that is about one model."""
     revision: int | None = None
     min_revision: int | None = None
+    history: str | None = None
+    """The `store` of the listing that `revision` came from, if it must still mean the same."""
+    knows_branches: bool = True
+    """False for the first release's client, which would read a branch from the main line."""
     timeout: float = WAIT_SECONDS
     idempotency_key: str | None = None
     answered_at: Committed | None = None
@@ -151,7 +155,8 @@ class Call:
         is_probe = self._grant is None  # Health checks need no role, and come every few seconds.
         if error.status in (500, 503) and not is_probe and not self.service.is_stopping:
             _log.error("%s failed: %s", self.route, error)
-        return error
+        is_limited = self._grant is not None and self._grant.is_limited
+        return without_other_names(error) if is_limited else error
 
     def finish(self, status: int, request_line: str) -> None:
         """Give back what the call held, and count it under an HTTP status."""

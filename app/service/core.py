@@ -33,6 +33,8 @@ def open_backend(settings: Settings, gc_interval: float | None) -> Backend:
         keep_seconds=settings.keep_seconds,
         gc_interval=gc_interval,
         max_create_bytes=settings.max_create_bytes,
+        max_cache_bytes=settings.max_cache_bytes,
+        require_finite=settings.require_finite,
     )
 
 

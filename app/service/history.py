@@ -4,16 +4,20 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from ...runtime import Changes, Revision
+from ...runtime import Changes, Event, Revision
 from ...storage.records import Comparison, Head
-from ._waiting import head_of, head_when
+from ._waiting import head_of, head_when, require_known_line
 from .call import Call, needs
 from .limits import Limits
 
 
 @needs("read")
 async def changes(
-    call: Call, since: int, store: str | None, encode: Callable[[Changes, Limits], Any]
+    call: Call,
+    since: int,
+    store: str | None,
+    encode: Callable[[Changes, Limits], Any],
+    api: int = 2,
 ) -> Any:
     """What changed after revision `since` of `store`, once anything has or time is up.
 
@@ -26,14 +30,22 @@ async def changes(
         return head.revision != since or store not in (None, backend.history_of(head))
 
     head = await head_when(call, is_new_to_follower)
-    key = head, since, store, encode
+    require_known_line(call, head)
+    key = head, since, store, encode, api
     if key not in shared:
         limits = call.service.limits
         shared[key] = asyncio.ensure_future(
-            call.read(lambda: encode(backend.changes(head, since, store), limits))
+            call.read(lambda: encode(backend.changes(head, since, store, api), limits))
         )
         shared[key].add_done_callback(lambda _: shared.pop(key))
     return await asyncio.shield(shared[key])
+
+
+@needs("read")
+async def events(call: Call, *, before: int | None, limit: int) -> list[Event]:
+    """Who moved labels, made and merged branches, uploaded and deleted. Newest first."""
+    backend = call.service.backend
+    return await call.ask(backend.events, call.address.model, before=before, limit=limit)
 
 
 @needs("read")

@@ -1,13 +1,15 @@
 """Actions that list, label and delete models."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...runtime import ModelInfo, VersionInfo
 from ...runtime.records import VersionState
 from ...storage.records import Address, Committed
-from ...tensor import NotFoundError
+from ...tensor import InvalidArgumentError, NotFoundError, OutOfRangeError
 from ._waiting import head_of, written
+from .access import out_of_scope
 from .call import Call, needs
 from .tokens import Grant
 
@@ -101,23 +103,52 @@ async def _status(call: Call, info: VersionInfo) -> VersionStatus:
 
 
 @needs("write")
-async def set_label(
-    call: Call, label: str, *, version: int | None, revision: int | None
-) -> Committed:
+async def set_label(call: Call, *, version: int | None, revision: int | None) -> None:
+    """Make the call's label follow a version, or pin a revision."""
     backend, model = call.service.backend, call.address.model
-    target = await written(
-        call, backend.set_label(model, label, version=version, revision=revision)
-    )
-    call.answered_at = target
-    return target
+    if revision is not None and call.grant.labels is not None:
+        await call.ask(_require_reachable, call, version, revision)
+    label, author = _label_of(call), call.author
+    setting = backend.set_label(model, label, version=version, revision=revision, author=author)
+    call.answered_at = await written(call, setting)
+
+
+def _require_reachable(call: Call, version: int | None, revision: int) -> None:
+    """Or a token could pin its label to another's branch, and read that."""
+    backend, name = call.service.backend, call.address.model
+    try:
+        backend.head(Address(name, version), revision)
+    except OutOfRangeError:
+        for model in backend.models(name):
+            for label in filter(call.grant.reaches_label, model.labels):
+                with suppress(OutOfRangeError, NotFoundError):
+                    backend.head(Address(name, label=label), revision)
+                    return
+        problem = f"revision {revision} is kept neither on a main line nor on such a branch"
+        raise out_of_scope(call.grant, problem) from None
 
 
 @needs("write")
-async def remove_label(call: Call, label: str) -> None:
-    await written(call, call.service.backend.remove_label(call.address.model, label))
+async def branch(call: Call, *, version: int | None) -> None:
+    """Make the call's label a branch of `version`, or of the highest, unless it is one."""
+    backend, model = call.service.backend, call.address.model
+    making = backend.branch(model, _label_of(call), version=version, author=call.author)
+    call.answered_at = await written(call, making)
+
+
+@needs("write")
+async def remove_label(call: Call) -> None:
+    backend, model = call.service.backend, call.address.model
+    await written(call, backend.remove_label(model, _label_of(call), author=call.author))
+
+
+def _label_of(call: Call) -> str:
+    if call.address.label is None:
+        raise InvalidArgumentError("expected an address with a label")
+    return call.address.label
 
 
 @needs("admin")
 async def delete(call: Call) -> None:
     """Remove the call's version or, if it names none, its whole model."""
-    await written(call, call.service.backend.delete(call.address))
+    await written(call, call.service.backend.delete(call.address, author=call.author))

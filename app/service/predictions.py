@@ -22,6 +22,7 @@ from ._waiting import head_of, source_at
 from .call import Call, needs
 from .models import known_models, list_models
 from .warming import predicting_head
+from .writes import signed
 
 Decoder = Callable[[LoadedSignature], Mapping[str, Any]]
 """Makes arrays or plain values, by input name, of a body that has been read. It may refuse it."""
@@ -208,6 +209,7 @@ async def _run(
         return loaded, await predictor.run(engine, loaded, head, source, inputs)
     address = call.address if call.address.label else Address(head.model, head.version)
     commit = Commit((), message=f"signature {loaded.name}", idempotency_key=call.idempotency_key)
+    commit = signed(call, commit)
     revision, outputs = await predictor.run_and_commit(engine, loaded, inputs, address, commit)
     call.answered_at = Committed(head.version, revision)
     return loaded, outputs

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 from ... import loader
 from ...loader.tensorflow.graph_edits import current_attachments, needs_edits
 from ...storage.backend import StoredRevision
+from ...storage.records import MAIN
 from ...tensor import Attachment, NotFoundError, UnimplementedError, VariableInfo
 from ...tensor.buffers import Buffer
 from ...tensor.dtypes import Array
 from ...tensor.selection import Selection
 from ...tensor.source import about
 from ...tensor.spec import Shape
-from ._waiting import head_of, source_at, source_of
+from ._waiting import head_of, require_known_line, source_at, source_of
 from .call import Call, needs
 from .limits import SizeLimit
 
@@ -138,10 +139,14 @@ async def select(call: Call, wanted: Sequence[Wanted]) -> Reading:
 
 @dataclass(frozen=True)
 class Listing:
-    """One page of a revision's variables. `next` is the name that the following page is after."""
+    """One page of a revision's variables. `next` is the name that the following page is after.
+
+    The revision can be read again through its version or, if that is set, only through `label`.
+    """
 
     source: StoredRevision
     store: str
+    label: str | None
     names: list[str]
     hidden: list[str]
     attachments: Mapping[str, Attachment]
@@ -155,7 +160,9 @@ async def list_variables(
 ) -> Listing:
     """`as_stored` lists the imported files and the hidden variables, in place of edited files."""
     head = await head_of(call)
+    require_known_line(call, head)
     source = await source_at(call, head)
+    needs_label = head.line != MAIN or call.grant.labels is not None
 
     def listing() -> Listing:
         names = sorted(name for name in source if name.startswith(prefix) and name > after)
@@ -168,7 +175,8 @@ async def list_variables(
             with suppress(UnimplementedError):  # Asking for such a file says why.
                 files = current_attachments(source)
         store = call.service.backend.history_of(head)
-        return Listing(source, store, page, hidden, files, digests, last)
+        label = call.address.label if needs_label else None
+        return Listing(source, store, label, page, hidden, files, digests, last)
 
     is_edited = not as_stored and needs_edits(source)
     return await (call.job(listing) if with_digests or is_edited else call.compute(listing))

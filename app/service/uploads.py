@@ -83,7 +83,7 @@ def _go_live(call: Call, head: Head) -> None:
     except VarhouseError as error:
         serving = _working_predecessor(call, head)
         if serving is not None:
-            backend.delete(Address(head.model, head.version)).result()
+            backend.delete(Address(head.model, head.version), author=call.author).result()
             kind = FailedPreconditionError if error.status != 501 else type(error)
             raise kind(
                 f"{error}. So the upload is refused, and version {serving.version} serves on",
@@ -114,6 +114,7 @@ def _import(call: Call, path: Path, digest: str) -> Committed:
                 uploaded=True,
                 idempotency_key=call.idempotency_key,
                 digest=digest,
+                author=call.author,
             )
             return call.service.backend.import_version(call.address, source, arrival)
     except VarhouseError as error:

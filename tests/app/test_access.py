@@ -14,7 +14,7 @@ TOKENS = {role: f"secret-of-{role}" for role in ROLES}
 PUBLIC = re.compile(r"/(healthz|readyz|docs|openapi\.json|static/.*|v2/health/\w+|)")
 NEEDS = [
     (r"(POST .*/versions|DELETE /v1/models/\w+(/versions/1)?)", "admin"),
-    (r"(PUT|DELETE) .*|POST .*:(commit|revert)", "write"),
+    (r"(PUT|DELETE) .*|POST .*:(commit|revert|merge)", "write"),
     (r"POST /v2/repository/index", "read"),
     (r"POST .*:(predict|classify|regress)|\w+ /v2.*", "predict"),
     (r"GET /v1/models/\w+(/(versions|labels)/\w+)?(/metadata)?", "predict"),
