@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from ..tensor.limits import MAX_CELLS_PER_SIDE
-from .schemas import Answer, At, AtQuery, Number
+from .schemas import Answer, At, AtQuery, Number, Value
 
 Grid = list[list[float | Literal["NaN"]]]
 
@@ -31,7 +31,16 @@ class NonFiniteQuery(SummaryQuery):
     )
 
 
+class EntriesQuery(SummaryQuery):
+    search: str = Field("", description="Part of a string key, or the whole of a number.")
+    start: Number = Field(0, description="How many matches to skip.")
+    limit: int = Field(100, ge=1, le=10_000)
+
+
 class DiffQuery(AtQuery):
+    against: Literal["main"] | None = Field(
+        None, description="Compare a branch with the main line."
+    )
     after: str = Field("", description="The `next` of the page before.")
     limit: int = Field(100, ge=1, le=10_000)
 
@@ -70,6 +79,26 @@ class HeatMap(At):
     non_finite: list[list[int]]
 
 
+class Entries(At):
+    name: str
+    matches: int
+    keys: Value
+    values: Value
+    is_cut: bool = Field(description="Whether each of `values` is only a value's first elements.")
+
+
+class Keys(Answer):
+    total: int
+    first: Value
+
+
+class KeyChanges(Answer):
+    dtype: str
+    added: Keys
+    changed: Keys
+    removed: Keys
+
+
 class Spec(Answer):
     dtype: str
     shape: list[int]
@@ -77,7 +106,7 @@ class Spec(Answer):
 
 class Difference(Answer):
     name: str
-    kind: Literal["added", "removed", "changed", "reshaped", "retyped"]
+    kind: Literal["added", "removed", "changed", "reshaped", "retyped", "written"]
     before: Spec | None
     after: Spec | None
     elements_changed: int | None
@@ -85,12 +114,17 @@ class Difference(Answer):
     max_error: float | None
     new_non_finite: int | None
     first_rows: list[int] | None = Field(description="The lowest 100 rows that differ, in order.")
+    keys: KeyChanges | None = Field(description="For a table, which has no `before` or `after`.")
 
 
 class RevisionDiff(At):
     time: datetime
     message: str
+    author: str | None
+    parent: int | None = Field(description="The revision that it was committed on, if known.")
     previous: int | None = Field(description="The revision compared with: the nearest one kept.")
     changed: int
     variables: list[Difference]
     next: str | None
+    claimed: int | None = Field(description="With `against`: how much the branch has claimed.")
+    conflicts: list[str] | None = Field(description="The claims that the main line has changed.")

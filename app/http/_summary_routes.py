@@ -9,7 +9,7 @@ from ...storage.records import Touched
 from ...tensor import InvalidArgumentError
 from ...tensor.records import spec_to_json
 from ...wire import summaries as schemas
-from ..service import history, summaries
+from ..service import comparisons, summaries
 from ._request import Request
 from ._responses import json_response
 from ._routing import Routes
@@ -71,27 +71,53 @@ async def find_non_finite(request: Request) -> Response:
     return json_response(request.answered_at() | {"name": name, "index": index})
 
 
-@routes.add("GET", "M/diff", history.compare, query=schemas.DiffQuery, answer=schemas.RevisionDiff)
-async def read_diff(request: Request) -> Response:
-    """What a revision changed, variable by variable.
+@routes.add(
+    "GET",
+    "M/entries/{variable:path}",
+    summaries.search_table,
+    query=schemas.EntriesQuery,
+    answer=schemas.Entries,
+)
+async def search_table(request: Request) -> Response:
+    """A page of a table's entries: all of them, or those whose keys match `search`."""
+    call, query = request.call, request.query(schemas.EntriesQuery)
+    name = _variable(request, query)
+    page = await summaries.search_table(
+        call, name, text=query.search, start=query.start, limit=query.limit
+    )
+    return await call.read(json_response, request.answered_at() | {"name": name} | vars(page))
 
-    It is compared with the nearest earlier revision that is kept. If there is none, `previous` is
-    null, and what it wrote counts as added.
+
+@routes.add(
+    "GET", "M/diff", comparisons.compare, query=schemas.DiffQuery, answer=schemas.RevisionDiff
+)
+async def read_diff(request: Request) -> Response:
+    """What a revision changed, or what a branch would change on the main line.
+
+    A revision is compared with the nearest earlier one that is kept, which is `previous`. Unless
+    that is its `parent`, the changes of the expired revisions in between are included.
     """
     query = request.query(schemas.DiffQuery)
-    found = await history.compare(request.call, after=query.after, limit=query.limit)
+    compared = await comparisons.compare(
+        request.call, against_main=query.against == "main", after=query.after, limit=query.limit
+    )
+    found, claims = compared.comparison, compared.claims
     fields = {
         "time": found.revision.time,
         "message": found.revision.message,
+        "author": found.revision.author,
+        "parent": found.parent,
         "previous": found.previous,
         "changed": found.changed,
-        "variables": [_difference(touched) for touched in found.variables],
+        "variables": [_difference(t, compared.tables.get(t.name)) for t in found.variables],
         "next": found.next,
+        "claimed": None if claims is None else len(claims),
+        "conflicts": None if claims is None else sorted(name for name in claims if claims[name]),
     }
-    return json_response(request.answered_at() | fields)
+    return await request.call.read(json_response, request.answered_at() | fields)
 
 
-def _difference(touched: Touched) -> dict[str, Any]:
+def _difference(touched: Touched, keys: comparisons.KeyChanges | None) -> dict[str, Any]:
     before = None if touched.before is None else spec_to_json(touched.before)
     after = None if touched.after is None else spec_to_json(touched.after)
-    return vars(touched) | {"before": before, "after": after}
+    return vars(touched) | {"before": before, "after": after, "keys": keys}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...runtime import Changes, Event, Revision
-from ...storage.records import Comparison, Head
+from ...storage.records import Head
 from ._waiting import head_of, head_when, require_known_line
 from .call import Call, needs
 from .limits import Limits
@@ -53,10 +53,3 @@ async def revisions(call: Call, *, before: int | None, limit: int) -> list[Revis
     """The revisions that are kept, newest first."""
     head = await head_of(call)
     return await call.ask(call.service.backend.revisions, head, before=before, limit=limit)
-
-
-@needs("read")
-async def compare(call: Call, *, after: str, limit: int) -> Comparison:
-    """What the call's revision changed."""
-    head = await head_of(call)
-    return await call.job(call.service.backend.compare, head, after=after, limit=limit)

@@ -26,8 +26,7 @@ async def list_tables(call: Call) -> list[TableInfo]:
 async def read_table(call: Call, name: str, limit: SizeLimit) -> tuple[TableInfo, Array, Array]:
     """`limit` is the one for the form that the answer will take."""
     source = await source_of(call)
-    info = await _info(call, source, name)
-    _hold(call, info, info.size or 0)
+    info = await hold_entries(call, source, name)
     keys, values = await call.job(source.read_table, name)
     await hold_strings(call, [keys, values], limit)
     return info, keys, values
@@ -44,6 +43,13 @@ async def lookup(call: Call, name: str, keys: Any, limit: SizeLimit) -> tuple[Ar
     values, found = await call.read(source.tables.lookup, name, array)
     await hold_strings(call, [values], limit)
     return values, found
+
+
+async def hold_entries(call: Call, source: StoredRevision, name: str) -> TableInfo:
+    """Count the memory that reading a whole table takes."""
+    info = await _info(call, source, name)
+    _hold(call, info, info.size or 0)
+    return info
 
 
 async def _info(call: Call, source: StoredRevision, name: str) -> TableInfo:

@@ -1,10 +1,11 @@
 // Each view's address, kept in the fragment so that the page works under any prefix.
 //
-// `revision` looks at the past. `variable` shows one, with its values from the index `at`.
-// `view=diff` shows what the revision changed.
+// `branch` leaves the main line, and `revision` looks at the past. `variable` shows one, with its
+// values from the index `at`. `table` shows one, with the entries that match `key`, from `at` on.
+// `view=diff` shows what the revision changed, and `view=merge` what the branch would.
 
 const LINE = ["model", "version", "branch"];
-const FIELDS = [...LINE, "revision", "view", "variable", "at"];
+const FIELDS = [...LINE, "revision", "view", "variable", "table", "key", "at"];
 
 export function here() {
   const given = new URLSearchParams(location.hash.slice(1));

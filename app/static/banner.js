@@ -1,6 +1,6 @@
-// The banner over a past revision.
+// The banners over a branch and over a past revision.
 
-import { link } from "./address.js";
+import { beside, link } from "./address.js";
 import { h } from "./dom.js";
 import { fill } from "./fill.js";
 import { revert } from "./writes.js";
@@ -17,14 +17,21 @@ export class Banner {
   #revert = h("button", { onclick: () => revert(this.#context) });
   #element = h("div.banner", {}, this.#text, this.#newest, this.#revert);
 
+  #branchText = h("span", {});
+  #compare = h("a", {}, "Compare and merge");
+  #branch = h("div.banner", {}, this.#branchText, this.#compare);
+
   constructor(parent) {
     this.#parent = parent;
   }
 
   show(context) {
     const { address, target, newest, gone } = (this.#context = context);
-    const isPast = !gone && target.revision && target.revision !== newest;
-    if (!isPast && !hasExpired(context)) return this.hide();
+    const isPast = !gone && target.revision !== null && target.revision !== newest;
+    const isBranch = target.branch !== null && address.view !== "merge";
+    fill(this.#parent, isBranch && this.#branch, (isPast || hasExpired(context)) && this.#element);
+    this.#branchText.textContent = `This is the branch ${target.branch} of version ${target.version}.`;
+    this.#compare.href = beside(target, { revision: null, view: "merge" });
     this.#text.textContent = isPast
       ? `This is revision ${target.revision}. The newest is ${newest}.`
       : `Revision ${address.revision} has expired: it can no longer be read or reverted to.`;
@@ -34,7 +41,6 @@ export class Banner {
     this.#revert.hidden = !isPast;
     const action = `Revert to ${target.revision}…`;
     if (this.#revert.textContent !== action) this.#revert.textContent = action;
-    fill(this.#parent, this.#element);
   }
 
   hide() {

@@ -16,7 +16,8 @@ function curl(requests) {
 
 function python(requests, target) {
   const calls = requests.map((request) => request.python);
-  const reduces = calls.some((call) => /^\w+ = tensor\./.test(call));
+  const reduces = calls.some((call) => /^\w+ = tensor\./m.test(call));
+  const line = target?.branch ? `label=${literal(target.branch)}` : `version=${target?.version}`;
   const server = literal(url(".").replace(/\/$/, ""));
   return [
     token() ? "import os" : null,
@@ -24,7 +25,7 @@ function python(requests, target) {
     "from varhouse.client import Client",
     "",
     `client = Client(${server}${token() ? ', os.environ["VARHOUSE_TOKEN"]' : ""})`,
-    target && `model = client.model(${literal(target.model)}, version=${target.version})`,
+    target && `model = client.model(${literal(target.model)}, ${line})`,
     ...calls,
   ].filter((line) => typeof line === "string");
 }

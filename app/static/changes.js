@@ -7,6 +7,7 @@ import { fill } from "./fill.js";
 import { count, product, spec, visible } from "./format.js";
 import { figuresText } from "./numbers.js";
 import { changedRows } from "./rows.js";
+import { changedKeys } from "./tables.js";
 
 const TONES = { added: "good", removed: "bad", changed: "plain", written: "plain" };
 const HEADINGS = ["Variable", "Change", "Elements#", "Rows#", "Largest change#"];
@@ -15,13 +16,15 @@ const UNFOLDED = 3; // So many variables show their values without being asked.
 /** `pageAfter` makes the request for the variables that follow `found.next`. */
 export function changesCard(found, sides, caption, pageAfter, life) {
   const title = h("span.faint", {}, caption);
-  if (!found.changed) return card("Changes", title, note("Every variable is the same."));
+  if (!found.changed) return card("Changes", title, note("Nothing differs."));
   const [body, more] = [h("div", {}), h("div.more", {})];
   const rows = [];
 
   function add({ variables, next }) {
     for (const change of variables) {
-      const details = changedRows(change, sides, found.changed <= UNFOLDED, life);
+      const details = change.keys
+        ? changedKeys(change, sides)
+        : changedRows(change, sides, found.changed <= UNFOLDED, life);
       rows.push(row(change, sides), ...(details ? [[details]] : []));
     }
     fill(body, table(HEADINGS, rows));
@@ -46,6 +49,10 @@ export function changesCard(found, sides, caption, pageAfter, life) {
 
 function row(change, sides) {
   const { name, kind, before, after, elements_changed: elements, rows_changed: rows } = change;
+  if (!before && !after) {
+    const link = h("a.name", { href: beside(sides.after, { table: name }) }, visible(name));
+    return [[link, h("div.faint", {}, "table")], tag(change.keys ? "changed" : kind), "", "", ""];
+  }
   const href = beside(after ? sides.after : sides.before, { variable: name });
   const specs = new Set([before, after].filter(Boolean).map(spec));
   const share = (part, whole) =>

@@ -25,7 +25,9 @@ export async function lookUp(address, signal) {
   if (!address.model) return { address, models };
   const model = models.find(({ name }) => name === address.model);
   if (!model) throw missing(`model named ${address.model}`);
-  const version = servedVersion(model, address.version);
+  const label = Object.hasOwn(model.labels, address.branch) && model.labels[address.branch];
+  if (address.branch && !label.branch) throw missing(`branch ${address.branch} of ${model.name}`);
+  const version = servedVersion(model, address.branch ? String(label.version) : address.version);
   if (address.version && !version) throw missing(`version ${address.version} of ${model.name}`);
   if (!version?.revision && !address.revision) return { address, model };
 

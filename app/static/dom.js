@@ -80,10 +80,22 @@ export function choice(options, chosen, choose) {
   return h("div.choice", { role: "group" }, buttons);
 }
 
-/** Shows a modal form. Resolves to true if it was submitted, and to false if dismissed. */
+/**
+ * Shows a modal form. Resolves to true if it was submitted, and to false if dismissed.
+ * With no `action`, it only tells.
+ */
 export function ask(title, action, ...children) {
-  const cancel = h("button", { type: "button", onclick: () => dialog.close() }, "Cancel");
-  const buttons = h("div.buttons", {}, cancel, h("button.primary", { value: "yes" }, action));
+  const cancel = h(
+    "button",
+    { type: "button", onclick: () => dialog.close() },
+    action ? "Cancel" : "Close",
+  );
+  const buttons = h(
+    "div.buttons",
+    {},
+    cancel,
+    action && h("button.primary", { value: "yes" }, action),
+  );
   const form = h("form", { method: "dialog" }, h("h2", {}, title), children, buttons);
   const dialog = h("dialog", { "aria-label": title }, form);
   document.body.append(dialog);

@@ -51,3 +51,8 @@ export function indexOf(position, shape) {
 
 export const positionOf = (index, shape) =>
   index.reduce((position, at, axis) => position * shape[axis] + at, 0);
+
+/** A few names in a sentence. */
+export const listOf = (names) =>
+  names.slice(0, 5).map(visible).join(", ") +
+  (names.length > 5 ? ` and ${count(names.length - 5)} more` : "");

@@ -3,15 +3,17 @@
 import { beside, here, link } from "./address.js";
 import { Refusal, fingerprint, send } from "./api.js";
 import { Banner, hasExpired } from "./banner.js";
+import { branchView } from "./branch.js";
 import { lookUp } from "./context.js";
 import { diffView } from "./diff.js";
 import { dismissDialogs, h, problem } from "./dom.js";
 import { fill } from "./fill.js";
 import { visible } from "./format.js";
 import { History } from "./history.js";
-import { modelView, modelsView } from "./models.js";
+import { modelView, modelsView, waitingView } from "./models.js";
 import * as requests from "./requests.js";
 import { Status } from "./status.js";
+import { tableView } from "./tables.js";
 import { themeButton } from "./theme.js";
 import { askForToken, keepToken } from "./token.js";
 import { Tree } from "./tree.js";
@@ -67,7 +69,7 @@ function draw(context, revisions) {
   if (state === drawn) return;
   showCrumbs(address);
   if (!model) showAlone("models", () => modelsView(models));
-  else if (!target) showAlone("waiting", () => modelView(context));
+  else if (!target) showAlone("waiting", () => waitingView(model));
   else {
     const isOtherStore = mounted?.store && mounted.store !== store;
     if (isOtherStore) dismissDialogs(); // They ask about revisions of the other one.
@@ -75,7 +77,12 @@ function draw(context, revisions) {
     tree.show(gone ? { ...context, address: { ...address, revision: null } } : context);
     banner.show(context);
     const origin = target.revision ? listing.store : store;
-    if (!gone) mount(origin + link({ ...address, ...target, at: null }), viewOf(address), context);
+    if (!gone)
+      mount(
+        origin + link({ ...address, ...target, key: null, at: null }),
+        viewOf(address),
+        context,
+      );
     // What is being read stays when its revision expires.
     else if (isOtherStore || shownAddress !== location.hash) {
       mount("gone", () => ({ element: problemView(gone) }), context);
@@ -84,8 +91,10 @@ function draw(context, revisions) {
   drawn = state;
 }
 
-function viewOf({ variable, view }) {
+function viewOf({ branch, variable, table, view }) {
   if (variable) return variableView;
+  if (table) return tableView;
+  if (branch && view === "merge") return branchView;
   return view === "diff" ? diffView : modelView;
 }
 
@@ -123,12 +132,14 @@ function problemView(error) {
 }
 
 function showCrumbs(address) {
-  const { model, variable, view } = address;
-  const last = variable ? visible(variable) : view === "diff" && "changes";
-  document.title = [last, model, "varhouse"].filter(Boolean).join(" · ");
+  const { model, branch, variable, table, view } = address;
+  const last = visible(variable ?? table ?? "") || (view && "changes");
+  document.title = [last, branch, model, "varhouse"].filter(Boolean).join(" · ");
+  const main = branch ? link({ model, version: address.version }) : beside(address);
   fill(
     $("crumbs"),
-    model && h("a", { href: beside(address) }, visible(model)),
+    model && h("a", { href: main }, visible(model)),
+    branch && h("a", { href: beside(address) }, visible(branch)),
     last && h("span", {}, last),
   );
 }

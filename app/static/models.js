@@ -1,11 +1,16 @@
-// The list of models, and the view of one: its versions, labels and signatures.
+// The list of models, and the view of one: its versions, labels, tables, signatures and events.
 
 import { link } from "./address.js";
+import { fingerprint } from "./api.js";
 import { calls } from "./calls.js";
 import { servedVersion } from "./context.js";
 import { card, figures, h, note, table, tag } from "./dom.js";
+import { eventsPart } from "./events.js";
+import { fill } from "./fill.js";
 import { bytes, count, product, size, spec, visible } from "./format.js";
 import * as requests from "./requests.js";
+import { Slot } from "./slot.js";
+import { tablesCard } from "./tables.js";
 
 const TONES = { AVAILABLE: "good", LOADING: "accent", END: "plain" };
 
@@ -15,13 +20,11 @@ const stateTag = ({ state, error }) =>
 const labelLinks = (model, keep = () => true) =>
   Object.entries(model.labels)
     .filter(([, label]) => keep(label))
-    .map(([name, label]) =>
-      h(
-        "a.tag.accent",
-        { href: link({ model: model.name, ...label }) },
-        label.revision ? `${name} · revision ${label.revision}` : name,
-      ),
-    );
+    .map(([name, { version, revision, branch }]) => {
+      const href = link({ model: model.name, version, revision, branch: branch ? name : null });
+      const kind = branch ? " · branch" : revision ? ` · revision ${revision}` : "";
+      return h(branch ? "a.tag.good" : "a.tag.accent", { href }, name + kind);
+    });
 
 export function modelsView(models) {
   const rows = models.map((model) => {
@@ -36,13 +39,33 @@ export function modelsView(models) {
   return { element: [element, calls([requests.models()])] };
 }
 
-/** With no `listing`, the model has no version to show yet. */
-export function modelView({ model, target, listing }) {
-  const title = h("h1", {}, model.name, listing && h("small", {}, `version ${target.version}`));
-  if (!listing) return { element: [title, versions(model), calls([requests.models()])] };
-  const fetches = [requests.models(), requests.variables(target), requests.revisions(target)];
-  const parts = [totals(listing), versions(model), signatures(listing), calls(fetches, target)];
-  return { element: [title, parts] };
+/** A model that has no version to show yet. */
+export const waitingView = (model) => ({
+  element: [h("h1", {}, model.name), versions(model), calls([requests.models()])],
+});
+
+export function modelView(first, life) {
+  const { target } = first;
+  const title = h("h1", {}, target.model, h("small", {}, `version ${target.version}`));
+  const overview = h("div.stack", {});
+  const tables = new Slot("Tables", life, { mayBeEmpty: true });
+  const events = eventsPart(target.model, life);
+  const fetches = [
+    requests.models(),
+    requests.variables(target),
+    requests.revisions(target),
+    requests.events(target.model),
+  ];
+
+  function update({ model, listing }) {
+    fill(overview, totals(listing), versions(model));
+    tables.show(requests.tables(target), listing.revision, (found) => tablesCard(found, target));
+    events.update(fingerprint(model));
+  }
+
+  update(first);
+  const parts = [overview, tables.element, signatures(first.listing), events.element];
+  return { element: [title, parts, calls(fetches, target)], update };
 }
 
 function totals({ variables, revision, format }) {

@@ -88,6 +88,31 @@ export const diff = (target, previous, after) => ({
     : `variables = ${snapshot(target.revision)}.variables`,
 });
 
+export const branchDiff = (target, after, previous) => ({
+  path: path(target, "/diff", { against: "main", after }),
+  seconds: REDUCING_SECONDS,
+  python:
+    `main = client.model(${literal(target.model)}, version=${target.version})\n` +
+    `changes = tensor.diff(main.snapshot(${previous}), ${snapshot(target.revision)})`,
+});
+
+export const events = (model, limit) => ({
+  path: path({ model }, "/events", { limit }),
+  python: "events = model.events()",
+});
+
+export const tables = (target) => ({ path: path(target, "/tables"), seconds: REDUCING_SECONDS });
+
+export const entries = (target, name, fields) => ({
+  ...summary(target, "entries", name, fields),
+  python: `keys, values = ${snapshot(target.revision)}.read_table(${literal(name)})  # all of them`,
+});
+
+export const merge = (target, expected, force) => ({
+  path: path(target, ":merge", { revision: null }),
+  body: json({ if_revision: expected, force }),
+});
+
 export const revert = (target, expected) => ({
   path: path(target, ":revert", { revision: null }),
   body: json({ revision: Number(target.revision), if_revision: expected }),

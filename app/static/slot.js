@@ -15,12 +15,14 @@ export class Slot {
   element = h("div.stack", {});
   #title;
   #life;
+  #mayBeEmpty;
   #wanted = null;
   #loading = null;
   #retry = null;
 
-  constructor(title, life) {
-    [this.#title, this.#life] = [title, life];
+  /** One that `mayBeEmpty` shows nothing while it loads. */
+  constructor(title, life, { mayBeEmpty = false } = {}) {
+    [this.#title, this.#life, this.#mayBeEmpty] = [title, life, mayBeEmpty];
   }
 
   /**
@@ -51,7 +53,7 @@ export class Slot {
     this.#stop();
     const wanted = this.#wanted;
     const signal = AbortSignal.any([this.#life, (this.#loading = new AbortController()).signal]);
-    if (!this.element.firstChild) {
+    if (!this.element.firstChild && !this.#mayBeEmpty) {
       fill(this.element, card(this.#title, null, h("p.note.pending", {}, "Loading…")));
     }
     try {

@@ -3,6 +3,7 @@
 import { beside } from "./address.js";
 import { send } from "./api.js";
 import { ask, h, note, problem } from "./dom.js";
+import { listOf, plural } from "./format.js";
 import * as requests from "./requests.js";
 
 // `crypto.randomUUID` is missing over plain HTTP.
@@ -26,10 +27,13 @@ async function write(title, request) {
 }
 
 export async function revert({ target, newest: first }) {
-  const title = `Revert ${target.model} to revision ${target.revision}?`;
+  const title = `Revert ${target.branch ?? target.model} to revision ${target.revision}?`;
+  const what = target.branch
+    ? `the branch in which all that it has claimed is`
+    : `version ${target.version} in which every variable is`;
   const effect =
-    `This commits a new revision of version ${target.version} in which every variable is as it ` +
-    `was in revision ${target.revision}. Predictions and followers use it at once.`;
+    `This commits a new revision of ${what} as it was in revision ${target.revision}. ` +
+    "Predictions and followers use it at once.";
   // Beside a trainer, no revision stays the newest for as long as it takes to answer.
   const regardless = h("input", { type: "checkbox" });
   let [expected, failure] = [first, null];
@@ -62,5 +66,27 @@ export async function revert({ target, newest: first }) {
       );
       expected = head.revision;
     }
+  }
+}
+
+/** `reviewed` is the comparison of the branch with the main line that the user has seen. */
+export async function merge(target, { revision, claimed, conflicts }) {
+  const title = `Merge ${target.branch} into the main line?`;
+  const force = conflicts.length > 0;
+  const effect =
+    `This commits one revision of version ${target.version} that takes ${plural(claimed, "claim")} ` +
+    `from the branch, as of revision ${revision}. Predictions and followers use it at once.`;
+  const loss =
+    `The main line has changed ${listOf(conflicts)} since the branch claimed it. ` +
+    "Whatever it has changed by then in anything claimed is discarded.";
+  const action = force ? "Merge and discard" : "Merge";
+  if (!(await ask(title, action, h("p", {}, effect), force && problem(new Error(loss))))) return;
+  try {
+    const done = await write(title, requests.merge(target, revision, force));
+    if (done)
+      location.hash = beside(target, { branch: null, revision: done.revision, view: "diff" });
+  } catch (error) {
+    const advice = error.code === "ABORTED" && note("Compare again to see how things stand now.");
+    await ask("Nothing was merged", null, problem(error), advice);
   }
 }

@@ -163,6 +163,12 @@ def test_expiry_is_told_and_a_diff_says_what_it_compares(page, tmp_path, complai
             expect(page.locator(".revisions .expired b")).to_have_text(["3", "2"])
             page.mouse.move(700, 900)
             expect(page.locator(".revisions b")).to_have_text(["4", "1"])
+
+            page.locator(".revisions a").first.click()
+            expect(page.get_by_role("note")).to_contain_text("between 1 and 4 have expired")
+            page.goto(f"{server.url}/#model=alone&view=diff")
+            expect(page.get_by_role("note")).to_contain_text("All earlier revisions have expired")
+            expect(card(page, "Changes").locator(".tag")).to_have_text("written")
             page.close()
     take(complaints, "status of 400")
 

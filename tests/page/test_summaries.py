@@ -181,6 +181,7 @@ def test_after_clean_up_a_revision_is_compared_with_the_nearest_that_is_kept(tmp
         )
     assert (pinned["previous"], kinds(pinned)) == (1, [("a", "changed", 8), ("b", "changed", 4)])
     assert (alone["previous"], kinds(alone)) == (None, [("b", "written", None)])
+    assert (pinned["parent"], alone["parent"]) == (3, 3)
 
 
 @pytest.mark.parametrize("route", ["statistics", "heatmap", "non-finite"])

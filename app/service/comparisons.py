@@ -1,0 +1,81 @@
+"""Actions that say how a revision differs from an earlier one, or a branch from the main line."""
+
+from dataclasses import dataclass
+
+from ...storage.records import MAIN, Address, Comparison, Head
+from ...tensor import InvalidArgumentError
+from ...tensor.dtypes import Array
+from ...tensor.tables.comparison import entry_changes
+from ._waiting import head_of, source_at
+from .call import Call, needs
+from .tables import hold_entries
+
+_FIRST_KEYS = 10
+
+
+@dataclass(frozen=True)
+class Keys:
+    """How many keys of a table something happened to, and the first few."""
+
+    total: int
+    first: Array
+
+
+@dataclass(frozen=True)
+class KeyChanges:
+    dtype: str
+    added: Keys
+    changed: Keys
+    removed: Keys
+
+
+@dataclass(frozen=True)
+class Compared:
+    """`tables` has the tables on the comparison's page, if there is an earlier side.
+
+    `claims` are a branch's, each true if the main line has changed it since.
+    """
+
+    comparison: Comparison
+    tables: dict[str, KeyChanges]
+    claims: dict[str, bool] | None
+
+
+@needs("read")
+async def compare(call: Call, *, against_main: bool, after: str, limit: int) -> Compared:
+    """What the call's revision changed or, `against_main`, what merging its branch would."""
+    backend, head = call.service.backend, await head_of(call)
+    against = claims = None
+    if against_main:
+        if head.line == MAIN:
+            raise InvalidArgumentError(
+                "against=main compares a branch, found the main line; address /labels/BRANCH"
+            )
+        main_line = Address(head.model, head.version)
+        against = await call.read(backend.head, main_line, head.main.revision)
+        claims = await call.read(backend.claims, head)
+    found = await call.job(backend.compare, head, against=against, after=after, limit=limit)
+    # A table is listed with no dtype or shape on either side.
+    names = [item.name for item in found.variables if not item.before and not item.after]
+    tables: dict[str, KeyChanges] = {}
+    if names and found.previous:
+        against = against or await call.read(backend.head, _line_of(call, head), found.previous)
+        tables = {name: await _key_changes(call, against, head, name) for name in names}
+    return Compared(found, tables, claims)
+
+
+def _line_of(call: Call, head: Head) -> Address:
+    return Address(head.model, head.version) if head.line == MAIN else call.address
+
+
+async def _key_changes(call: Call, before: Head, after: Head, name: str) -> KeyChanges:
+    sources = [await source_at(call, before), await source_at(call, after)]
+    infos = [await hold_entries(call, source, name) for source in sources]
+
+    def changes() -> KeyChanges:
+        old, new = (source.read_table(name) for source in sources)
+        added, changed, removed = entry_changes(old, new)
+        chosen = new[0][added], new[0][changed], old[0][removed]
+        return KeyChanges(infos[1].key_dtype.name, *(Keys(len(k), k[:_FIRST_KEYS]) for k in chosen))
+
+    return await call.job(changes)
