@@ -54,6 +54,24 @@ def test_the_readme_leads_to_every_page():
     assert {f"docs/{page.name}" for page in DOCS} - linked == set()
 
 
+@pytest.mark.parametrize("package", PACKAGES)
+def test_every_public_name_is_in_the_manual(package):
+    words = {word for page in DOCS for word in re.findall(r"\w+", page.read_text())}
+    missing = set(pkgutil.resolve_name(f"varhouse.{package}").__all__) - words
+    assert not missing, "describe these, perhaps in docs/records.md"
+
+
+def test_every_field_of_a_record_is_listed():
+    rows = re.findall(
+        r"^\| `(\w+\.\w+)` \|[^|]*\|(.*)", prose(ROOT / "docs/records.md"), re.MULTILINE
+    )
+    assert rows
+    for name, text in rows:
+        kind = pkgutil.resolve_name(f"varhouse.{name}")
+        fields = getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", ())
+        assert set(fields) - set(re.findall(r"`(\w+)`", text)) == set(), name
+
+
 @each_page
 def test_a_page_has_one_title_and_distinct_headings(page):
     headings = re.findall(r"^(#+) (.*)", prose(page), re.MULTILINE)
