@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import tomllib
+from functools import cache
 
 import click
 import pytest
@@ -47,6 +48,14 @@ def unknown_in(words):
     known = {*command_flags()[" ".join(path)], "--help"}
     flags = [word.strip("[]").partition("=")[0] for word in words]
     return [flag for flag in flags if flag.startswith("--") and flag not in known]
+
+
+@cache
+def variables_in_the_source():
+    """Those of the environment that are not the server's settings."""
+    files = (file for package in PACKAGES for file in (ROOT / package).rglob("*.py"))
+    text = "".join(file.read_text() for file in files)
+    return {name.lower() for name in re.findall(r'"VARHOUSE_([A-Z_]+)"', text)}
 
 
 def test_the_readme_leads_to_every_page():
@@ -114,6 +123,6 @@ def test_the_files_names_and_variables_that_it_names_exist(page):
         if name := re.match(rf"varhouse\.({'|'.join(PACKAGES)})[\w.]*", span):
             pkgutil.resolve_name(name[0])
     if page.name != "CONTRIBUTING.md":  # It has those of the tests.
-        known = {*Settings.model_fields, "token", "ca_file"}
+        known = {*Settings.model_fields, *variables_in_the_source()}
         named = re.findall(r"\bVARHOUSE_([A-Z_]*[A-Z])\b", page.read_text())
         assert {name.lower() for name in named} - known == set()
