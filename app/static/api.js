@@ -1,6 +1,7 @@
-// Sends a request, `{path, body, key, seconds}`, to the server that served this page.
+// Sends a request, `{path, body, key, seconds, isOptional}`, to the server that served this page.
 //
 // A request with an idempotency `key` is a write. `seconds` is how long to wait for its answer.
+// One that `isOptional` is not worth asking for a token.
 
 import { askForToken, keepToken, token } from "./token.js";
 
@@ -36,6 +37,7 @@ export async function send(request, signal, candidate = null) {
       if (candidate !== null && error.code) keepToken(use, candidate);
       throw error;
     }
+    if (request.isOptional) throw error;
     if (token(use) !== kept) return send(request, signal);
     const typed = await askForToken(error.message);
     if (typed === null) throw error;

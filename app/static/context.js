@@ -8,6 +8,7 @@
 //   listing   the variables at the target
 //   gone      the refusal, if the address's revision cannot be read. All else is then of the newest
 
+import { link } from "./address.js";
 import { Refusal, send } from "./api.js";
 import { visible } from "./format.js";
 import * as requests from "./requests.js";
@@ -33,6 +34,7 @@ export async function lookUp(address, signal) {
 
   const line = { model: model.name, version: address.version, branch: address.branch };
   const { past, gone } = await findRevision(line, address.revision, signal);
+  if (gone && !address.branch) await redirectToBranch(model, address, gone, signal);
   // A revision says which version it is of, whichever is served by now.
   if (past) line.version = past.version;
   const head = await send(requests.head(line), signal);
@@ -51,6 +53,15 @@ async function findRevision(line, revision, signal) {
   } catch (error) {
     if (!["OUT_OF_RANGE", "INVALID_ARGUMENT"].includes(error.code)) throw error;
     return { gone: error };
+  }
+}
+
+/** A label or an event may name a branch's commit by its number alone. */
+async function redirectToBranch(model, address, gone, signal) {
+  if (!/belongs to a branch/.test(gone.message)) return;
+  for (const branch of Object.keys(model.labels).filter((name) => model.labels[name].branch)) {
+    const { past } = await findRevision({ model: model.name, branch }, address.revision, signal);
+    if (past) return location.replace(link({ ...address, branch }));
   }
 }
 

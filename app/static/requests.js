@@ -98,6 +98,7 @@ export const branchDiff = (target, after, previous) => ({
 
 export const events = (model, limit) => ({
   path: path({ model }, "/events", { limit }),
+  isOptional: true, // A token that is limited to labels may not read them.
   python: "events = model.events()",
 });
 

@@ -19,6 +19,7 @@ export class Slot {
   #wanted = null;
   #loading = null;
   #retry = null;
+  #lacksToken = false; // A prompt that was dismissed must not come back at each commit.
 
   /** One that `mayBeEmpty` shows nothing while it loads. */
   constructor(title, life, { mayBeEmpty = false } = {}) {
@@ -32,7 +33,7 @@ export class Slot {
   show(request, stamp, render) {
     const before = this.#wanted;
     const isSame = before?.request.path === request.path && before.request.body === request.body;
-    if (isSame && before.stamp === stamp) return;
+    if (isSame && (before.stamp === stamp || this.#lacksToken)) return;
     this.#wanted = { request, stamp, render };
     if (!isSame || !this.#loading) this.#load();
   }
@@ -51,6 +52,7 @@ export class Slot {
 
   async #load(pause = FIRST_RETRY) {
     this.#stop();
+    this.#lacksToken = false;
     const wanted = this.#wanted;
     const signal = AbortSignal.any([this.#life, (this.#loading = new AbortController()).signal]);
     if (!this.element.firstChild && !this.#mayBeEmpty) {
@@ -65,6 +67,7 @@ export class Slot {
     } catch (error) {
       if (signal.aborted) return;
       this.#loading = null;
+      this.#lacksToken = error.wantsToken;
       const again = h("button", { onclick: () => this.#load() }, "Try again");
       fill(this.element, card(this.#title, again, problem(error)));
       if (!error.mayPass) return;

@@ -68,7 +68,7 @@ def test_a_merge_discards_the_main_lines_changes_only_after_naming_them(
     take(complaints, "status of 409")
 
 
-def test_a_revert_on_a_branch_leaves_the_main_line_alone(page, model, canary, visit):
+def test_a_revert_on_a_branch_leaves_the_main_line_alone(page, model, canary, visit, complaints):
     canary.add("head", 1)
     visit(model, branch="canary", revision=2)
     button(page, "Revert to 2…").click()
@@ -78,6 +78,16 @@ def test_a_revert_on_a_branch_leaves_the_main_line_alone(page, model, canary, vi
 
     model.remove_label("canary")
     expect(page.get_by_role("alert")).to_contain_text("There is no branch canary")
+    take(complaints, "status of 404")
+
+
+def test_a_label_that_pins_a_branchs_commit_leads_to_it(page, model, canary, visit, complaints):
+    model.set_label("tried", revision=2)
+    visit(model)
+    page.get_by_role("link", name="tried · revision 2").click()
+    expect(page.locator("#banner")).to_contain_text("This is the branch canary")
+    expect(page.locator("#banner")).to_contain_text("This is revision 2")
+    take(complaints, "status of 400")
 
 
 def test_only_a_branch_can_be_compared_with_the_main_line(server, model, canary):
