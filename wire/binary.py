@@ -45,6 +45,12 @@ class Body:
             part.nbytes if isinstance(part, np.ndarray) else len(part) for part in self.parts
         )
 
+    def joined(self) -> bytes:
+        """All of it at once, for a body that is small."""
+        return b"".join(
+            [part.tobytes() if isinstance(part, np.ndarray) else part for part in self.parts]
+        )
+
     def __iter__(self) -> Iterator[Buffer]:
         for part in self.parts:
             yield from _chunks(part)

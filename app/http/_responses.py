@@ -28,7 +28,7 @@ def error_response(error: VarhouseError) -> Response:
 def body_response(body: Body, headers: Mapping[str, str], status: int = 200) -> Response:
     size = body.size
     if size <= CHUNK:
-        return Response(b"".join(body), status, headers)
+        return Response(body.joined(), status, headers)
 
     async def chunks() -> AsyncIterator[Buffer]:
         for chunk in body:

@@ -36,10 +36,11 @@ class Objects:
     def __init__(self, url: str, identity: str) -> None:
         parts = urlsplit(url)
         self.url = parts._replace(query="").geturl().rstrip("/")
+        config: Any = dict(parse_qsl(parts.query)) or None
         try:
             self._store: Any = from_url(
                 f"{self.url}/{identity}",
-                config=dict(parse_qsl(parts.query)) or None,  # pyright: ignore
+                config=config,
                 client_options=_CLIENT,
                 retry_config=_RETRIES,
             )
