@@ -14,7 +14,7 @@ from ..tensor.replacing import Problem, frozen_copies, refuse
 from ..tensor.tables.comparison import table_operations
 from ..tensor.tables.layout import Entries, Table
 from ..tensor.tables.view import contents_of
-from ._push import Match
+from ._push import Match, claim
 
 
 @dataclass
@@ -125,7 +125,7 @@ class Baseline:
     def claims(self) -> list[Operation]:
         """Writes that change nothing, which make a branch stop following its main line."""
         return [
-            Operation("assign", name, np.empty(0, variable.value.dtype), elements=np.empty(0, int))
+            claim(name, DType.of(variable.value.dtype))
             for name, variable in self._variables.items()
         ]
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from ..tensor import Operation, Source, VariableInfo
+import numpy as np
+
+from ..tensor import DType, Operation, Source, VariableInfo
 from ..tensor.choice import Choice
 from ..tensor.notices import some_of, warn
 from ..tensor.pairing import Pairing, pair
@@ -50,10 +52,20 @@ def checked_match(source: Source, target: Source, pairing: Pairing, choice: Choi
     return Match(variables, tables, pairing.by_position)
 
 
+def claim(name: str, dtype: DType) -> Operation:
+    """A write that changes nothing, after which a branch no longer follows its main line there."""
+    return Operation("assign", name, np.empty(0, dtype.numpy), elements=np.empty(0, int))
+
+
 def plan_push(
-    source: Source, target: Source, choice: Choice, progress: Progress | None
+    source: Source,
+    target: Source,
+    choice: Choice,
+    progress: Progress | None,
+    *,
+    claiming: bool = False,
 ) -> list[Operation]:
-    """Operations on the variables and tables that differ."""
+    """Operations on the variables and tables that differ and, if `claiming`, on the others too."""
     match = checked_match(source, target, pair(source, target, choice), choice)
     changed: dict[str, str] = {}
     for found, wanted in match.variables:
@@ -72,7 +84,13 @@ def plan_push(
         for name, origin in changed.items()
     ]
     for new, old in match.tables.pairs:
-        operations += table_operations(old.table.name, old.read(), new.read())
+        entries = old.read()
+        operations += table_operations(old.table.name, entries, new.read())
+        if claiming:
+            operations.append(Operation("remove", old.table.name, keys=entries[0][:0]))
+    if claiming:
+        equal = (info for _, info in match.variables if info.name not in changed)
+        operations += [claim(info.name, info.dtype) for info in equal if not info.read_only]
     return operations
 
 

@@ -194,15 +194,25 @@ class Model(Writer[int]):
         `only` and `skip` take globs. `rename` maps regular expressions to replacements, to turn
         names in `source` into the model's. One error lists every name, dtype and shape that does
         not match, and every constant or asset in which two graphs differ.
+
+        On a branch, it claims all that it pairs, whether that differs or not.
         """
-        choice = Choice.of(only, skip, rename)
+        choice, weights = Choice.of(only, skip, rename), source_of(source)
+        commit = partial(self.commit, message=message, set_label=set_label)
+        on_branch = self.label is not None and self._is_branch()
         with self.snapshot() as target:
-            operations = plan_push(source_of(source), target, choice, progress)
+            operations = plan_push(weights, target, choice, progress, claiming=on_branch)
         if not operations and not set_label:
             return target.revision
-        return self.commit(
-            operations, if_revision=target.revision, message=message, set_label=set_label
-        )
+        revision = commit(operations, if_revision=target.revision)
+        parents = self.revisions(before=revision, limit=1) if on_branch else None
+        if parents is not None and [line.revision for line in parents] != [target.revision]:
+            # The main line moved after the comparison, so a claim may have taken another value.
+            with self.snapshot(revision) as claimed:
+                operations = plan_push(weights, claimed, choice, None)
+            if operations:
+                return commit(operations, if_revision=revision)
+        return revision
 
     def load_variable(
         self,
@@ -246,6 +256,10 @@ class Model(Writer[int]):
     def follow(self, *, only: Globs = ()) -> Mirror:
         """Keep a local copy of the variables, or `only` some, current until the mirror closes."""
         return Mirror(self.snapshot, self.changes, self.read_many, only=only)
+
+    @abstractmethod
+    def _is_branch(self) -> bool:
+        """Whether a write through this model's label can only go to a branch."""
 
     @abstractmethod
     def _with_version(self, version: int) -> "Model":

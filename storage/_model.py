@@ -16,7 +16,7 @@ from ..tensor.selection import SliceLike
 from ..tensor.source import Progress
 from .backend import Backend, StoredRevision
 from .commits.queue import outcome
-from .records import Address, Arrival, Commit, Head, Merge, Revert, Write
+from .records import MAIN, Address, Arrival, Commit, Head, Merge, Revert, Write
 
 
 class StoredModel(Model):
@@ -54,6 +54,9 @@ class StoredModel(Model):
                 "check the number, or wait longer with timeout"
             )
         return self._backend.source(head)
+
+    def _is_branch(self) -> bool:
+        return self._head().line != MAIN
 
     def _with_version(self, version: int) -> Model:
         return StoredModel(self._backend, Address(self.name, version))

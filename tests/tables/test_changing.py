@@ -199,3 +199,14 @@ def test_routes(served, server):
     assert server.request("POST", f"{path}:lookup", json=asked | {"keys": [1]}).status == 400
     for route in ("variables", "revisions"):
         assert b".varhouse/tables" not in server.request("GET", f"{path}/{route}").data
+
+
+def test_a_push_to_a_branch_claims_the_tables_that_it_leaves_as_they_are(served, built):
+    model = served("mutable")
+    branch = model.branch("b")
+    with loader.open(built("mutable")) as source:
+        branch.push(source)
+    for name in ("scalars", "dense"):
+        model.insert(name, keys=[b"new"], values=[1])
+        assert model.lookup(name, [b"new"])[1].all()
+        assert not branch.lookup(name, [b"new"])[1].any()
