@@ -56,6 +56,15 @@ class Publish(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         self._publish()
 
+    # What the `fit` of `tf_keras` asks each callback, and Keras 3's base class does not answer.
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    _implements_predict_batch_hooks = _implements_test_batch_hooks
+
     def _publish(self) -> None:
         # On JAX, asking for the model is what brings its weights up to date.
         fitted = cast(Any, self).model
