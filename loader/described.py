@@ -23,7 +23,11 @@ class DescribedSource(Source):
         if is_keras and not identities:
             imported = [info for info in self.variables.values() if not info.created]
             identities = keras.from_names_and_keys(self.format, imported)
-        return Structure(object_identities(self) | identities, omits_state=is_keras)
+        return Structure(
+            object_identities(self) | identities,
+            omits_state=is_keras,
+            omits_tables=keras.has_lookup_layers(self),
+        )
 
     @cached_property
     def graph(self) -> GraphState | None:  # pyright: ignore[reportIncompatibleMethodOverride]

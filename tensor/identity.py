@@ -62,7 +62,9 @@ class Structure:
     """The `identities` of a Source's variables, by name. One with none has only a name and keys.
 
     `omits_state` says that the format leaves out some state of optimizers, metrics and seeds.
+    `omits_tables` says that the model has vocabularies which the Source does not list as tables.
     """
 
     identities: Mapping[str, Identity] = field(default_factory=dict[str, Identity])
     omits_state: bool = False
+    omits_tables: bool = False

@@ -101,6 +101,11 @@ def graph_misfits(source: Source, target: Source) -> list[Problem]:
 
     Other operations get a warning, since another version of TensorFlow may explain them.
     """
+    if source.structure.omits_tables and target.tables:
+        warn(
+            f"the file's vocabularies are not read, so {some_of(list(target.tables))} stay as they "
+            "are; if they have changed, push an export or the Keras model itself"
+        )
     if source.graph is None or target.graph is None:
         return []
     problems: list[Problem] = []

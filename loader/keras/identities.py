@@ -1,16 +1,19 @@
 """Identities that come from the keys of Keras's HDF5 files. This module needs no h5py."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ...tensor import VariableInfo
+from ...tensor import Source, VariableInfo
 from ...tensor.identity import Identity
+from ..files import contents
 from ._config import ConfiguredLayer, configured_layers
 from ._names import placed, weights_by_group, with_weight
-from .conventions import Step, layer_identity, leaf_name, place_of, without_counter
+from .conventions import CONFIG, Step, layer_identity, leaf_name, place_of, without_counter
 
 FORMATS = ("keras_h5", "keras_v3")
 TOP_LEVEL = "top_level_model_weights"
+_LOOKUP_LAYER = re.compile(rb'"class_name": "(StringLookup|IntegerLookup|TextVectorization)"')
 
 
 def legacy_identities(
@@ -30,6 +33,11 @@ def legacy_identities(
             leaf = leaf_name(leaf.removeprefix(f"{top}_"))  # Keras 1 wrote `dense_1_W`.
             found[top, name] = replace(identity, leaf=leaf, index=index)
     return found
+
+
+def has_lookup_layers(source: Source) -> bool:
+    config = source.attachments.get(CONFIG)
+    return config is not None and _LOOKUP_LAYER.search(contents(config)) is not None
 
 
 def inputs_by_layer(config: object) -> dict[str, tuple[str, ...]]:
