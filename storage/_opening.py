@@ -98,12 +98,15 @@ def _objects(url: str, identity: str, db: Database) -> "Objects":
     from .values.objects import Objects
 
     objects = Objects(url, identity)
-    with suppress(UnavailableError):  # An outage is no reason not to start.
-        if db.session().one(select(stored_files).limit(1)) and objects.is_empty():
-            raise FailedPreconditionError(
-                f"expected the catalog's files under {objects.url}/{identity}, found none; "
-                "give the objects URL that this store's other users have"
-            )
+    is_elsewhere = False
+    # Neither an outage nor a fork is a reason not to start.
+    with suppress(UnavailableError, FailedPreconditionError):
+        is_elsewhere = db.session().one(select(stored_files).limit(1)) and objects.is_empty()
+    if is_elsewhere:
+        raise FailedPreconditionError(
+            f"expected the catalog's files under {objects.url}/{identity}, found none; "
+            "give the objects URL that this store's other users have"
+        )
     return objects
 
 

@@ -14,6 +14,7 @@ from obstore.store import from_url
 
 from ...tensor import InvalidArgumentError, NotFoundError, PermissionDeniedError, UnavailableError
 from ...tensor.buffers import Buffer
+from ..bucket_threads import require_bucket_threads
 from ._remote import Entry, Listing, RemotePath, changed
 
 # The endpoint's own scheme decides about TLS.
@@ -102,6 +103,7 @@ class _Bucket:
 
     @contextmanager
     def _errors(self, key: str) -> Generator[None]:
+        require_bucket_threads()
         try:
             yield
         except (exceptions.BaseError, OSError, ValueError) as error:

@@ -155,7 +155,8 @@ class Stager:
 def _differs_only_in_length(old: VariableInfo, new: VariableInfo) -> bool:
     if len(old.shape) != len(new.shape) or old.shape[1:] != new.shape[1:]:
         return False
-    return replace(old, shape=new.shape, declared_shape=new.declared_shape) == new
+    lengths = {"shape": new.shape, "declared_shape": new.declared_shape, "resized": new.resized}
+    return replace(old, **lengths) == new
 
 
 def _is_mostly_new(old: Value, new: Array) -> bool:

@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 from obstore.exceptions import BaseError
 from obstore.store import from_url
 
+from ...loader.bucket_threads import require_bucket_threads
 from ...tensor import InvalidArgumentError, UnavailableError
 from .. import _disk
 from ..catalog.database import closed
@@ -88,6 +89,7 @@ class Objects:
     def _errors(self) -> Generator[None]:
         if self._store is None:
             raise closed()
+        require_bucket_threads()
         try:
             yield
         except (BaseError, FileNotFoundError) as error:

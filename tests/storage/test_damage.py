@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from support import assert_same
 from support.stores import EXAMPLE, contents, sql, table
 
+from varhouse.cli._store import commands
 from varhouse.storage import Store
 from varhouse.storage.values import objects
 from varhouse.tensor import (
@@ -190,3 +192,19 @@ def test_a_replica_that_looks_for_files_elsewhere_is_refused(places):
     place.open().model("m").add_version({"table": table(0)})
     with pytest.raises(FailedPreconditionError, match=r"files under s3://test/typo.*found none"):
         place.open(objects=place.options["objects"].replace("test/", "test/typo", 1))
+
+
+def test_the_command_backs_up_a_store_that_cannot_be_written(tmp_path, monkeypatch):
+    folder = tmp_path / "store"
+    with Store.open(folder) as store:
+        store.model("m").add_version({"table": table(0)})
+        expected = contents(store)
+    before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+    monkeypatch.setattr("os.access", lambda *_: False)  # Root may write anywhere.
+
+    done = CliRunner().invoke(commands, ["backup", str(tmp_path / "copy"), f"--store={folder}"])
+
+    assert done.exit_code == 0, done.exception
+    assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
+    with Store.open(tmp_path / "copy") as copy:
+        assert contents(copy) == expected

@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import psycopg
@@ -274,3 +275,18 @@ def test_a_torn_write_to_the_catalog_leaves_the_old_or_the_new(places, tmp_path)
         assert recovered(written[:cut]) == old
         assert recovered(written[:cut] + b"\xff" * 512 + written[cut + 512 :]) == old
     assert recovered(written) == new
+
+
+def test_clean_up_gets_the_reserve_of_a_full_disk_and_a_commit_puts_it_back(places, monkeypatch):
+    place = places("embedded")
+    store, reserve = place.open(keep_revisions=1, keep_seconds=0), place.folder / "reserve"
+    prepare(store.model("m"))
+    assert reserve.stat().st_blocks * 512 >= 8 << 20
+
+    with monkeypatch.context() as patched:
+        patched.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+        assert store.gc().files == 1
+        assert not reserve.exists()
+    store.model("m").add("small", 1)
+
+    assert reserve.exists()

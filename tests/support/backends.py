@@ -3,6 +3,7 @@
 import glob
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -42,33 +43,58 @@ class Postgres(Service):
     def __init__(self, folder):
         debian = sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"))
         initdb = debian[-1] if debian else program("initdb", "install PostgreSQL")
-        self._bin, self._folder = Path(initdb).resolve().parent, folder
-        self._user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
-        if self._user:
-            shutil.chown(folder, self._user)
+        self._bin, self.folder = Path(initdb).resolve().parent, folder
+        self.user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
+        if self.user:
+            shutil.chown(folder, self.user)
         self._run("initdb", "-A", "trust", "-U", "postgres", "-E", "UTF8", "--no-locale", "-N")
 
     def _run(self, name, *arguments):
         command = [self._bin / name, "-D", "db", *arguments]
         subprocess.run(
-            command, check=True, cwd=self._folder, user=self._user, stdout=subprocess.DEVNULL
+            command, check=True, cwd=self.folder, user=self.user, stdout=subprocess.DEVNULL
         )
 
     def start(self):
         # Only processes crash here, never the machine, so syncing would just take time.
-        self._run("pg_ctl", "-l", "log", "-w", "-o", f"-k {self._folder} -h '' -F", "start")
+        self._run("pg_ctl", "-l", "log", "-w", "-o", f"-k {self.folder} -h '' -F", "start")
 
     def stop(self):
         self._run("pg_ctl", "-m", "immediate", "stop")
 
+    @contextmanager
+    def lagging(self):
+        """After the block, fail over to a copy from before it."""
+        self._run("pg_ctl", "stop")
+        subprocess.run(["cp", "-a", "db", "copy"], cwd=self.folder, check=True)
+        self.start()
+        yield
+        with self.down():
+            shutil.rmtree(self.folder / "db")
+            (self.folder / "copy").rename(self.folder / "db")
+
+    @contextmanager
+    def frozen(self):
+        """Its sockets stay open, and none of its processes answers."""
+        first = int((self.folder / "db" / "postmaster.pid").read_text().split()[0])
+        os.kill(first, signal.SIGSTOP)
+        others = list(map(int, Path(f"/proc/{first}/task/{first}/children").read_text().split()))
+        try:
+            for pid in others:
+                os.kill(pid, signal.SIGSTOP)
+            yield
+        finally:
+            for pid in [*others, first]:
+                os.kill(pid, signal.SIGCONT)
+
     def admit(self, group):
         """Let another user's group reach the socket."""
-        if self._user:
-            shutil.chown(self._folder, group=group)
-            self._folder.chmod(0o710)
+        if self.user:
+            shutil.chown(self.folder, group=group)
+            self.folder.chmod(0o710)
 
     def url(self, database="postgres"):
-        return f"postgresql://postgres@/{database}?host={self._folder}"
+        return f"postgresql://postgres@/{database}?host={self.folder}"
 
     def execute(self, statement):
         import psycopg
@@ -113,7 +139,7 @@ class Minio(Service):
         self._process.wait()
 
 
-def _running(kind):
+def running(kind):
     with tempfile.TemporaryDirectory() as folder:  # The user postgres cannot enter pytest's own.
         service = kind(Path(folder))
         service.start()
@@ -123,12 +149,12 @@ def _running(kind):
 
 @pytest.fixture(scope="session")
 def postgres():
-    yield from _running(Postgres)
+    yield from running(Postgres)
 
 
 @pytest.fixture(scope="session")
 def minio():
-    yield from _running(Minio)
+    yield from running(Minio)
 
 
 class Embedded:

@@ -1,0 +1,93 @@
+"""Commits share transactions, wait within a deadline, and never rest on a lock alone."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import assert_same
+from support.stores import inside, queued_together, short_chains, sql, table
+
+from varhouse.storage.commits import queue
+from varhouse.storage.records import Address, Commit
+from varhouse.storage.values.lease import Lease
+from varhouse.tensor import ConflictError, Operation, UnavailableError
+
+ADD = [Operation("add", "bias", 1.0)]
+M = Address("m")
+
+
+def test_commits_that_wait_share_a_transaction_and_keep_their_own_answers(store, model):
+    writes = [
+        Commit(ADD, if_revision=1, idempotency_key="key"),
+        Commit(ADD, if_revision=1),
+        Commit(ADD, if_revision=1, idempotency_key="key"),
+        Commit(ADD, if_revision=2),
+    ]
+    with queued_together(store):
+        first, stale, repeat, last = [inside(store).commit(M, write) for write in writes]
+
+    assert [future.result(60).revision for future in (first, repeat, last)] == [2, 2, 3]
+    assert isinstance(stale.exception(60), ConflictError)
+    assert sql(store, "SELECT writes FROM model_counters") == [(2,)]
+    assert_same(model.read("bias"), table(1, 1)[0] + 1 + 1)
+
+
+def test_a_stuck_model_holds_up_no_other_and_its_writes_give_up(place, store, model, monkeypatch):
+    store.model("other").add_version({"bias": table(1, 1)[0]})
+    with inside(place.open())._db.session().locked("model-m", "the test"):
+        waiting = [inside(store).commit(M, Commit(ADD)) for _ in range(100)]
+        assert store.model("other").commit(ADD) == 2
+        assert_same(model.read("table"), table(0))
+        assert waiting.pop().cancel()
+
+        monkeypatch.setattr(queue, "PATIENCE", 0.2)
+        with pytest.raises(UnavailableError, match=r"model 'm'.*nothing was written"):
+            model.commit(ADD)
+        assert all(isinstance(future.exception(60), UnavailableError) for future in waiting)
+        monkeypatch.undo()
+
+    assert model.commit(ADD) == 2
+
+
+def test_a_writer_that_has_lost_its_lock_loses_no_commit(place, store, model, monkeypatch):
+    rival = place.open()
+    monkeypatch.setattr(inside(rival)._db, "try_lock", lambda *_, **__: lambda: None)
+    overtaken = Commit(ADD, precondition=lambda _: rival.model("m").commit(ADD))
+
+    with pytest.raises(UnavailableError, match="out of turn"):
+        inside(store).commit(M, overtaken).result(60)
+
+    assert model.commit(ADD) == 3
+    assert_same(model.read("bias"), table(1, 1)[0] + 1 + 1)
+
+
+def test_commits_go_on_while_a_base_is_written(place, store, model, monkeypatch):
+    begun, finish, put = threading.Event(), threading.Event(), Lease.put_value
+
+    def slowly(*arguments):
+        begun.set()
+        assert finish.wait(60)
+        return put(*arguments)
+
+    short_chains(monkeypatch)
+    monkeypatch.setattr(Lease, "put_value", slowly)
+    with ThreadPoolExecutor() as pool:
+        for row in range(14):
+            pool.submit(model.add, "table", 1.0, indices=[row]).result(30)
+            assert row < 8 or begun.wait(60)
+        finish.set()
+    inside(store)._rewriter.finish()
+
+    assert len(place.files()) == 2
+    assert inside(store).source(inside(store).head(M)).owner.values.newest(0, "table").since == 10
+    for reader in (model, place.open().model("m")):
+        assert_same(reader.read("table")[:14], table(0)[:14] + 1)
+
+
+def test_a_clock_that_is_fast_expires_nothing(store, model, monkeypatch):
+    model.commit(ADD, idempotency_key="key")
+    monkeypatch.setattr("time.time", lambda: 1e10)
+
+    store.gc()
+
+    assert model.commit(ADD, idempotency_key="key") == 2

@@ -1,0 +1,86 @@
+"""Values in memory agree with plain arrays, and verify the blocks that they read."""
+
+import numpy as np
+import pytest
+from support import assert_same
+from support.stores import table
+
+from varhouse.storage import Store
+from varhouse.storage.values import memory, value
+from varhouse.storage.values.value import Purpose, Whole
+from varhouse.tensor import DataLossError, DType
+from varhouse.tensor.delta import Delta
+from varhouse.tensor.selection import WHOLE, Selection
+
+
+@pytest.mark.parametrize("row", [(), (3,), (5, 4), (24,)])
+@pytest.mark.parametrize("budget", [0, 1 << 30])
+def test_a_tree_of_deltas_agrees_with_plain_arrays(tmp_path, monkeypatch, row, budget):
+    monkeypatch.setattr(value, "_KEPT_WHOLE_BYTES", 0)
+    monkeypatch.setattr(value, "_cell_length", lambda length, _: 8 if length == 24 else length)
+    monkeypatch.setattr(memory, "_COUNTED_FROM", 64)
+    random = np.random.default_rng(0)
+    first = random.integers(99, size=(3000, *row), dtype=np.int32)
+    known = [(Whole(first, DType.of("int32"), memory.Memory(tmp_path, budget)), first)]
+    for step in range(150):
+        parent, old = known[random.integers(len(known)) if step % 9 == 8 else -1]
+        new = np.resize(old, (len(old) + random.choice([0, 0, 0, 2, -3]), *row))
+        new[[0, *random.integers(len(new), size=3)]] = step
+        if step % 2:
+            new = np.resize(old, new.shape)
+            new.flat[random.integers(new.size, size=4)] = step
+        size, flat = min(old.size, new.size), old.reshape(-1)
+        delta = Delta.between(lambda a, b, flat=flat: flat[a:b], size, new, new.shape)
+        known.append((parent.after(delta, new.shape, line=step // 40)[0], new))
+
+    for found, expected in known:
+        rows = np.array([[0, len(expected) - 1], *random.integers(len(expected), size=(40, 2))])
+        parts = [Selection.of(indices=rows), Selection.of(np.s_[-1:5:-7]), Selection.of(0), WHOLE]
+        for part in [*parts, Selection.of(np.s_[..., 1:3])]:
+            assert_same(found.select(part, Purpose.READ), part.take(expected))
+        assert_same(found.span(7, 2000, Purpose.READ), expected.reshape(-1)[7:2000])
+
+
+def spoil_last_row(folder):
+    (path,) = (folder / "values").iterdir()
+    with path.open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(b"evil")
+
+
+def test_a_partial_read_verifies_only_the_blocks_that_it_touches(tmp_path):
+    with Store.open(tmp_path) as store:
+        store.model("m").add_version({"t": table(0, 5000)[:, :60]})
+    spoil_last_row(tmp_path)
+
+    with Store.open(tmp_path) as store:
+        model = store.model("m")
+        assert_same(model.read("t", indices=[0, 4900]), table(0, 5000)[[0, 4900], :60])
+        assert_same(model.read("t", slice=np.s_[:4900]), table(0, 5000)[:4900, :60])
+        for part in ({"indices": [4999]}, {"slice": "-1:"}, {"slice": "::-9,0"}, {}):
+            with pytest.raises(DataLossError, match="'t'"):
+                model.read("t", **part)
+
+
+@pytest.mark.parametrize("part", [{}, {"indices": [4999]}, {"slice": ":,0"}])
+def test_damage_to_a_mapped_file_never_passes_into_a_new_value(tmp_path, part):
+    with Store.open(tmp_path) as store:
+        model = store.model("m")
+        model.add_version({"t": table(0, 5000)})
+        model.read("t")
+        spoil_last_row(tmp_path)
+
+        with pytest.raises(DataLossError, match="'t'"):
+            model.mul("t", 2.0, **part)
+        assert model.snapshot().revision == 1
+
+
+def test_a_replica_s_folder_keeps_to_its_limit(places):
+    place = places("shared")
+    values = {f"t{n}": table(n) for n in range(6)}
+    with Store.open(place.folder, max_cache_bytes=200_000, **place.options) as store:
+        store.model("m").add_version(values)
+        for name, expected in values.items():
+            assert_same(store.model("m").read(name), expected)
+
+    assert len(list((place.folder / "values").iterdir())) == 2
