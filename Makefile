@@ -25,7 +25,7 @@ lint: $(VENV)/.test
 	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
 	$(VENV)/bin/lint-imports
 
-BENCH ?= files variables commits predictions revisions futures updates publishing convert_memory scale
+BENCH ?= files variables commits live_table large_table predictions revisions futures updates publishing convert_memory scale
 
 # The peers get an environment of their own, at their newest versions.
 bench: .venv-bench/.installed

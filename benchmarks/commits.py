@@ -1,8 +1,6 @@
-"""Durable row updates beside TensorStore and Icechunk, and commits a second."""
+"""Durable row updates beside TensorStore and Icechunk."""
 
-import multiprocessing
 import os
-import time
 from statistics import median
 
 import harness
@@ -104,42 +102,6 @@ def row_updates(folder, model):
     report("Update 1,000 random rows of a 256 MiB table durably", seconds, {ts[0]: 10})
 
 
-def add_ones(url, count):
-    with Client(url) as client:
-        model = client.model("counter")
-        for _ in range(count):
-            model.add("n", 1)
-
-
-def commit_rate(folder, client, url):
-    model, total = client.model("counter"), 480
-    model.add_version({"n": np.int64(0)})
-
-    def commits(pool, writers):
-        def call():
-            before = model.read("n")
-            pool.starmap(add_ones, [(url, total // writers)] * writers, 1)
-            assert model.read("n") == before + total
-
-        return call
-
-    def appends():
-        with open(folder / "appends", "ab", buffering=0) as log:
-            for _ in range(total):
-                log.write(bytes(64))
-                os.fsync(log.fileno())
-
-    with multiprocessing.get_context("spawn").Pool(16) as pool:
-        time.sleep(3)  # Lets the workers finish their imports.
-        contenders = {
-            "varhouse, 1 writer": commits(pool, 1),
-            "varhouse, 16 writers": commits(pool, 16),
-            "floor: synced appends": appends,
-        }
-        seconds = race(contenders, rounds=5)
-    report("Small commits a second", seconds, show=lambda took: f"{total / took:.0f}/s")
-
-
 def main():
     harness.versions("tensorstore", "icechunk", "zarr")
     with (
@@ -147,7 +109,6 @@ def main():
         harness.serve(folder / "store") as server,
         Client(server.url) as client,
     ):
-        commit_rate(folder, client, server.url)
         row_updates(folder, client.model("m"))
 
 

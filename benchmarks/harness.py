@@ -118,8 +118,8 @@ def _accepts(port):
     return False
 
 
-def serve(store, *arguments):
-    return listening(VARHOUSE, "serve", "--store", store, "--port", "{port}", *arguments)
+def serve(store, *arguments, **options):
+    return listening(VARHOUSE, "serve", "--store", store, "--port", "{port}", *arguments, **options)
 
 
 def peer(name, *arguments):

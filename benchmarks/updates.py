@@ -118,8 +118,7 @@ def time_by_size(folder, size):
         means.append(mean(cycle))
         print(
             f"       {table.nbytes / 1e6:,.0f} MB: median {medians[-1] * 1e3:.1f} ms; mean of "
-            f"{len(cycle):,} {means[-1] * 1e3:.1f} ms, of which the first loads the table in "
-            f"{cycle[0]:.2f} s and the last rewrites it in {cycle[-1]:.2f} s"
+            f"{len(cycle):,} up to a new base {means[-1] * 1e3:.1f} ms; slowest {max(cycle):.2f} s"
         )
     return claim(
         medians[1] <= 2 * medians[0],
@@ -174,8 +173,8 @@ def first_read(table, when):
 def history(folder, size, updates):
     table = Table(folder / "history", size)
     holds = long_run(table, updates) & first_read(table, "after those")
-    table.update_until_rewritten()
-    for _ in range(len(table.update_until_rewritten()) - 1):
+    table.model.mul("table", 2)  # A whole value, from which a chain starts.
+    for _ in range(table.nbytes // 2 // (UPDATE_BYTES + 4 * ROWS + 24)):
         table.update()
     holds &= first_read(table, "just before a rewrite")
     table.store.close()

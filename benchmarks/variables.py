@@ -82,7 +82,9 @@ def main():
         with h5py.File(file := folder / "values.h5", "w") as out:
             out.update(values | {"rows": values["table"][rows]})
         model = start(Client(start(harness.serve(folder / "store")).url)).model("m")
-        model.add_version(values)
+        model.add_version(values | {"table": -values["table"]})
+        for part in np.array_split(np.arange(1 << 20), 8):  # So that it has a base and changes.
+            model.assign("table", values["table"][part], indices=part)
         ps = ParameterServer(start(harness.peer("parameter_server")).port, values)
         stack.callback(ps.session.close)  # That never ends once the server is gone.
         tiled, h5grove, bare = (
@@ -141,7 +143,8 @@ def assignments(folder, model, ps):
             lambda value: harness.write_synced(folder / str(value[0, 0]), value)
         ),
     }
-    report("Assign 64 MiB; only varhouse durably", race(contenders, calls=3, check=check), {PS: 2})
+    targets = {"floor: a synced write": round(1 / 1.3, 2)}
+    report("Assign 64 MiB; only varhouse durably", race(contenders, calls=3, check=check), targets)
 
 
 if __name__ == "__main__":
