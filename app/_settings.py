@@ -37,6 +37,9 @@ class Settings(GrpcSettings, PredictSettings):
     )
     catalog: SecretStr | None = Field(None, description="postgresql://... of a shared store")
     objects: SecretStr | None = Field(None, description="s3://... of a shared store")
+    max_staleness: float = Field(
+        0, ge=0, description="seconds to answer from the last revision seen if the catalog is down"
+    )
     keep_revisions: int | None = Field(
         None, ge=1, description="newest revisions of a version that clean-up keeps; at first 100"
     )

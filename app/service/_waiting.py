@@ -120,6 +120,8 @@ async def written(call: Call, write: Future[T]) -> T:
             f"the write still waited behind others to model {call.address.model!r} after "
             f"{seconds:.0f} s, and was not applied; try again, or wait longer with timeout"
         )
+    if call.service.last_seen is not None:
+        call.service.last_seen.look_soon()
     return write.result()
 
 

@@ -115,8 +115,13 @@ class Call:
 
     async def ask(self, question: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a method of the backend that needs only the catalog."""
-        answer = self._on(self.service.askers, partial(question, *args, **kwargs))
-        return await _within(self._patience(), "the catalog", answer)
+
+        def ask() -> Awaitable[T]:
+            answer = self._on(self.service.askers, partial(question, *args, **kwargs))
+            return _within(self._patience(), "the catalog", answer)
+
+        last_seen = self.service.last_seen
+        return await (ask() if last_seen is None else last_seen.answer(question, args, ask))
 
     async def look_up(self, probe: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the backend's `find` or `head`."""

@@ -20,6 +20,8 @@ from ..watch.watcher import Watcher
 from .access import Access
 from .limits import Limits
 from .metrics import SHARED_FOLDER, Metrics
+from .signature_defs import SignatureDefs
+from .staleness import LastSeen
 from .threads import Threads
 from .warming import Warmer
 
@@ -51,8 +53,7 @@ class Service:
         self.is_stopping = False
         self.shared_answers: dict[Hashable, asyncio.Future[Any]] = {}
         """Answers to followers that are being made."""
-        self.signature_defs: dict[tuple[str, int], dict[str, bytes]] = {}
-        """By model and first revision, since parsing a graph for each request would be slow."""
+        self.signature_defs = SignatureDefs()
         self._uploads = Counter[str]()
         self._waits: set[Future[Any]] = set()
         with ExitStack() as parts:  # If one part fails to start, those before it are closed.
@@ -69,6 +70,10 @@ class Service:
         self.readers = parts.enter_context(closing(Threads("reads", 32)))
         self.computers = parts.enter_context(closing(Threads("encoding", 8)))
         self.jobs = parts.enter_context(closing(Threads("jobs", 16)))
+        self.last_seen: LastSeen | None = None
+        if settings.max_staleness and not self.backend.answers_at_once:
+            self.last_seen = LastSeen(self.backend, self.signature_defs, settings.max_staleness)
+            parts.callback(self.last_seen.close)
         load_ops(settings.load_ops)
         self.predictor = Predictor(
             self.backend, predict_options(settings), self.metrics.count_batch

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ...loader.tensorflow.saved_model import graph_file, meta_graph
 from ...loader.tensorflow.schema import parse
 from ...predict import door
 from ...predict.door import LoadedSignature, Tensors
@@ -14,7 +13,6 @@ from ...tensor import (
     InvalidArgumentError,
     NotFoundError,
     Signature,
-    Source,
     UnimplementedError,
 )
 from ...tensor.dtypes import Array
@@ -27,7 +25,6 @@ from .writes import signed
 Decoder = Callable[[LoadedSignature], Mapping[str, Any]]
 """Makes arrays or plain values, by input name, of a body that has been read. It may refuse it."""
 
-_DESCRIBED_VERSIONS = 256
 _TRITON_STATES = {"LOADING": "LOADING", "AVAILABLE": "READY", "END": "UNAVAILABLE"}
 
 
@@ -126,19 +123,11 @@ async def signature_defs(call: Call) -> dict[str, bytes]:
 
 
 async def _signature_defs_at(call: Call, head: Head) -> dict[str, bytes]:
-    described, key = call.service.signature_defs, (head.model, head.born)
-    found = described.get(key)
+    described = call.service.signature_defs
+    found = described.cached(head)
     if found is None:
-        found = await call.read(_signature_defs, await source_at(call, head))
-        if len(described) >= _DESCRIBED_VERSIONS:
-            del described[next(iter(described))]
-        described[key] = found
+        found = await call.read(described.load, head, await source_at(call, head))
     return found
-
-
-def _signature_defs(source: Source) -> dict[str, bytes]:
-    found: Any = meta_graph(source).signature_def if graph_file(source) else {}
-    return {name: signature.SerializeToString() for name, signature in sorted(found.items())}
 
 
 async def _servable(call: Call) -> Head:

@@ -106,6 +106,13 @@ class StoredRevision(DescribedSource):
         """Of an entry that this revision has."""
         return self.derive(entry, lambda state: state)
 
+    def load_all(self) -> None:
+        """Have every value at hand, mapped or in memory, so that reads need no catalog."""
+        for name in self.manifest.names():
+            entry = self.manifest.get(name)
+            assert entry, "each name has one"
+            self.state(entry)
+
     def _read(self, info: VariableInfo, selection: Selection) -> Array:
         entry = self.manifest.get(info.name)
         assert entry, "each variable has one"

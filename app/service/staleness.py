@@ -1,0 +1,183 @@
+"""Go on answering from the last revisions seen while the catalog is down: `--max-staleness`."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from ...runtime import ModelInfo
+from ...storage.backend import Backend
+from ...storage.records import Address, Head
+from ...tensor import UnavailableError, VarhouseError
+from .signature_defs import SignatureDefs
+
+T = TypeVar("T")
+
+_log = logging.getLogger("varhouse")
+_POLL_SECONDS = 1.0
+_LEAST_PAUSE_SECONDS = 0.02
+_SILENCE_SECONDS = 1.0
+"""A catalog that takes longer over a question counts as down, for as long again."""
+_RELOAD_SECONDS = 60
+"""The store lets go of values that nobody has asked for in minutes."""
+
+
+class _Seen(NamedTuple):
+    """What the catalog said at the monotonic time `at`. The values of all `heads` are at hand."""
+
+    at: float
+    models: dict[str, ModelInfo]
+    heads: dict[Address, Head]
+
+
+class _NotSeenError(Exception):
+    """Only the catalog could tell."""
+
+
+class LastSeen:
+    """Keeps the newest revision of every served version and label at hand.
+
+    The service owns it. Its own thread follows the catalog, each second and whenever a request has
+    met something newer. `answer` belongs to the event loop.
+    """
+
+    def __init__(self, backend: Backend, described: SignatureDefs, max_seconds: float) -> None:
+        self._backend, self._described, self._max_seconds = backend, described, max_seconds
+        self._seen = _Seen(-float("inf"), {}, {})
+        self._loaded_at = 0.0
+        self._is_down = False
+        self._asking_since: float | None = None
+        self._silent_until = 0.0
+        self._wake, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="varhouse-last-seen", daemon=True)
+        self._thread.start()
+
+    async def answer(
+        self,
+        question: Callable[..., T],
+        arguments: tuple[Any, ...],
+        ask: Callable[[], Awaitable[T]],
+    ) -> T:
+        """The catalog's answer, which `ask` gets, to a call of the backend's method `question`.
+
+        While the catalog is down, `find`, `head` and `models` get the answer that was last seen.
+        """
+        recall = partial(self._recall, question, arguments)
+        try:
+            seen = recall()
+        except _NotSeenError:
+            return await ask()
+        if self._seems_down():
+            return seen
+        try:
+            async with asyncio.timeout(_SILENCE_SECONDS):
+                found = await ask()
+        except (UnavailableError, TimeoutError):
+            self._silent_until = time.monotonic() + _SILENCE_SECONDS
+            self.look_soon()
+            return seen
+        if found != seen:
+            self.look_soon()
+        return found
+
+    def look_soon(self) -> None:
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._wake.set()
+        self._thread.join()
+
+    def _seems_down(self) -> bool:
+        now, asking_since = time.monotonic(), self._asking_since
+        is_silent = asking_since is not None and now - asking_since > _SILENCE_SECONDS
+        return self._is_down or is_silent or now < self._silent_until
+
+    def _recall(self, question: Callable[..., object], arguments: tuple[Any, ...]) -> Any:
+        seen, backend = self._seen, self._backend
+        if time.monotonic() - seen.at > self._max_seconds:
+            raise _NotSeenError
+        if question == backend.models:
+            only = arguments[0] if arguments else None
+            return [model for model in seen.models.values() if only in (None, model.name)]
+        if question == backend.find or question == backend.head:
+            address, revision = arguments[0], arguments[1] if arguments[1:] else None
+            head = seen.heads.get(address)
+            if head is not None and revision in (None, head.revision):
+                return head
+            if question == backend.find and address.model not in seen.models:
+                return None
+        raise _NotSeenError
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            self._wake.clear()
+            began = time.monotonic()
+            try:
+                self._look(began)
+            except UnavailableError:
+                pass  # Requests meet the same outage, and report it.
+            except Exception:
+                _log.exception("cannot keep the newest revisions at hand")
+            # Under a stream of commits, following them takes at most half of one thread.
+            took = time.monotonic() - began
+            self._closing.wait(min(max(took, _LEAST_PAUSE_SECONDS), _POLL_SECONDS))
+            self._wake.wait(min(_POLL_SECONDS, self._max_seconds / 4))
+
+    def _look(self, began: float) -> None:
+        models, before = {model.name: model for model in self._list_models()}, self._seen
+        if began - self._loaded_at > _RELOAD_SECONDS:
+            before, self._loaded_at = _Seen(began, {}, {}), began
+        heads: dict[Address, Head] = {}
+        for name, model in models.items():
+            has_branch = any(label.branch for label in model.labels.values())
+            is_same = model == before.models.get(name) and not has_branch
+            for address in _addresses(model):
+                known = before.heads.get(address)
+                head = known if is_same else self._backend.find(address)
+                if head is not None and (head == known or self._load(head)):
+                    heads[address] = head
+        self._seen = _Seen(began, models, heads)
+
+    def _list_models(self) -> list[ModelInfo]:
+        self._asking_since = time.monotonic()
+        try:
+            models = self._backend.models()
+        except UnavailableError as error:
+            if not self._is_down:
+                _log.warning(
+                    "answering from the last revisions seen, for up to %g s: %s",
+                    self._max_seconds,
+                    error,
+                )
+            self._is_down = True
+            raise
+        finally:
+            self._asking_since = None
+        if self._is_down:
+            _log.info("the catalog answers again")
+        self._is_down, self._silent_until = False, 0.0
+        return models
+
+    def _load(self, head: Head) -> bool:
+        """Whether the revision can now be read without the catalog. An outage raises."""
+        try:
+            if head.state == "AVAILABLE" or head.pinned:
+                source = self._backend.source(head)
+                source.load_all()
+                self._described.load(head, source)
+        except UnavailableError:
+            raise
+        except VarhouseError as error:
+            _log.warning("model %r would not outlast an outage: %s", head.model, error)
+            return False
+        return True
+
+
+def _addresses(model: ModelInfo) -> Iterator[Address]:
+    yield Address(model.name)
+    yield from (Address(model.name, info.version) for info in model.versions)
+    yield from (Address(model.name, label=label) for label in model.labels)
