@@ -3,7 +3,7 @@ VENV ?= .venv
 PORT ?= 8501
 URL = http://127.0.0.1:$(PORT)/v1/models/recommender
 
-.PHONY: serve test quick lint bench
+.PHONY: serve test quick lint bench soak
 
 serve: $(VENV)/.predict
 	@echo "Once it serves, try a read, an assignment and a prediction:"
@@ -24,6 +24,9 @@ lint: $(VENV)/.test
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
 	$(VENV)/bin/lint-imports
+
+soak: $(VENV)/.test
+	PYTHONPATH=tests $(VENV)/bin/python benchmarks/soak $(ARGS)
 
 BENCH ?= files variables commits live_table large_table predictions revisions futures updates publishing convert_memory scale
 

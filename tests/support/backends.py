@@ -18,7 +18,7 @@ import pytest
 from varhouse.storage import Store
 
 from . import program
-from .servers import eventually
+from .servers import eventually, frozen
 
 
 def free_port():
@@ -126,6 +126,9 @@ class Minio(Service):
             stderr=subprocess.DEVNULL,
         )
         eventually(self._ready)
+
+    def frozen(self):
+        return frozen(self._process)
 
     def _ready(self):
         assert self._process.poll() is None, "MinIO did not start"

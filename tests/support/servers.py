@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import urllib3
@@ -35,6 +36,16 @@ def eventually(probe, timeout=60):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+@contextmanager
+def frozen(process):
+    """Its sockets stay open for the block, and it answers nothing."""
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 def command(*arguments, **options):
@@ -156,6 +167,9 @@ class Server(_Reachable):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self.http.clear()
+
+    def frozen(self):
+        return frozen(self.process)
 
     def stop(self):
         """SIGTERM, and the exit status."""
