@@ -94,8 +94,8 @@ async def search_table(request: Request) -> Response:
 async def read_diff(request: Request) -> Response:
     """What a revision changed, or what a branch would change on the main line.
 
-    A revision is compared with the nearest earlier one that is kept, which is `previous`. Unless
-    that is its `parent`, the changes of the expired revisions in between are included.
+    A revision is compared with the nearest earlier one that is kept, which is `previous`. If that
+    is older than its `parent`, the changes of the expired revisions in between are included.
     """
     query = request.query(schemas.DiffQuery)
     compared = await comparisons.compare(

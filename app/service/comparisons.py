@@ -7,6 +7,7 @@ from ...tensor import InvalidArgumentError
 from ...tensor.dtypes import Array
 from ...tensor.tables.comparison import entry_changes
 from ._waiting import head_of, source_at
+from .access import out_of_scope
 from .call import Call, needs
 from .tables import hold_entries
 
@@ -51,6 +52,8 @@ async def compare(call: Call, *, against_main: bool, after: str, limit: int) -> 
             raise InvalidArgumentError(
                 "against=main compares a branch, found the main line; address /labels/BRANCH"
             )
+        if call.grant.labels is not None:
+            raise out_of_scope(call.grant, "against=main reads the main line")
         main_line = Address(head.model, head.version)
         against = await call.read(backend.head, main_line, head.main.revision)
         claims = await call.read(backend.claims, head)

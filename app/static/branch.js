@@ -2,10 +2,10 @@
 
 import { beside } from "./address.js";
 import { calls } from "./calls.js";
-import { changesCard } from "./changes.js";
+import { changesCard, howMany } from "./changes.js";
 import { h, note } from "./dom.js";
 import { fill } from "./fill.js";
-import { listOf, plural } from "./format.js";
+import { listOf } from "./format.js";
 import * as requests from "./requests.js";
 import { Slot } from "./slot.js";
 import { merge } from "./writes.js";
@@ -43,7 +43,7 @@ function comparison(found, target, life) {
   const { previous, claimed, conflicts } = found;
   if (!claimed) return note("It has claimed nothing, so it equals the main line.");
   const sides = { before: { ...target, branch: null, revision: previous }, after: target };
-  const caption = `${plural(found.changed, "variable")}, against revision ${previous} of the main line`;
+  const caption = `${howMany(found)}, against revision ${previous} of the main line`;
   const action = h("button.primary", { onclick: () => merge(target, found) }, "Merge…");
   const summary = conflicts.length
     ? `The main line has changed ${listOf(conflicts)} since the branch claimed it.`

@@ -2,17 +2,17 @@
 
 import { beside } from "./address.js";
 import { calls } from "./calls.js";
-import { changesCard } from "./changes.js";
+import { changesCard, howMany } from "./changes.js";
 import { h } from "./dom.js";
-import { plural, time, visible } from "./format.js";
+import { time, visible } from "./format.js";
 import * as requests from "./requests.js";
 import { Slot } from "./slot.js";
 
 export function diffView({ target }, life) {
   const slot = new Slot("Changes", life);
   slot.show(requests.diff(target), null, (found) => {
-    const { message, author, time: when, previous, changed } = found;
-    const about = [time(when), author && visible(author), plural(changed, "variable")];
+    const { message, author, time: when, previous } = found;
+    const about = [time(when), author && visible(author), howMany(found)];
     const sides = { before: previous && { ...target, revision: previous }, after: target };
     const caption =
       about.filter(Boolean).join(" · ") + (previous ? `, against revision ${previous}` : "");
@@ -28,7 +28,8 @@ export function diffView({ target }, life) {
 
 /** A warning, if the revision that this one was committed on is no longer there to compare with. */
 function caveat({ revision, previous, parent }, target) {
-  if (!parent || parent === previous) return null;
+  // On a branch, the revision before may be of the other line, and so later than the parent.
+  if (!parent || previous >= parent) return null;
   const href = beside(target, { revision: previous, view: "diff" });
   const text = previous
     ? [

@@ -14,16 +14,8 @@ const COMPARED_ELEMENTS = 1 << 14; // No more of a row is downloaded.
 
 /** Null if there are no rows to name. With `isUnfolded`, the first values load at once. */
 export function changedRows(change, sides, isUnfolded, life) {
-  const { name, before, after, first_rows: rows, rows_changed: total } = change;
+  const { name, after, first_rows: rows, rows_changed: total } = change;
   const at = (side, index) => beside(side, { variable: name, at: index.join(",") || null });
-  if (hasGrown(change)) {
-    const [first, last] = [before.shape[0], after.shape[0] - 1];
-    const text = first === last ? `Row ${first}` : `Rows ${first}–${last}`;
-    return note(
-      h("a", { href: at(sides.after, [first]) }, text),
-      first === last ? " is new." : " are new.",
-    );
-  }
   if (!rows?.length) return null;
 
   const element = h("div.rows", {});
@@ -110,8 +102,17 @@ export function changedRows(change, sides, isUnfolded, life) {
   return element;
 }
 
-const hasGrown = ({ before, after }) =>
-  after?.shape[0] > before?.shape[0] && `${before.shape.slice(1)}` === `${after.shape.slice(1)}`;
+/** A line about the rows that only one side has, or null. */
+export function resizedRows({ name, before, after }, sides) {
+  const [was, is] = [before?.shape ?? [], after?.shape ?? []];
+  if (!was.length || !is.length || was[0] === is[0]) return null;
+  if (`${was.slice(1)}` !== `${is.slice(1)}`) return null;
+  const [first, last] = [Math.min(was[0], is[0]), Math.max(was[0], is[0]) - 1];
+  const [side, state] = is[0] > was[0] ? [sides.after, "new"] : [sides.before, "gone"];
+  const [text, verb] = first === last ? [`Row ${first}`, "is"] : [`Rows ${first}–${last}`, "are"];
+  const href = beside(side, { variable: name, at: first });
+  return note(h("a", { href }, text), ` ${verb} ${state}.`);
+}
 
 /** The rest of a slice that takes a row's first elements, in order, and not too many. */
 function leadingPart(shape) {

@@ -3,7 +3,7 @@
 import { beside } from "./address.js";
 import { send } from "./api.js";
 import { ask, h, note, problem } from "./dom.js";
-import { listOf, plural } from "./format.js";
+import { listOf } from "./format.js";
 import * as requests from "./requests.js";
 
 // `crypto.randomUUID` is missing over plain HTTP.
@@ -69,13 +69,13 @@ export async function revert({ target, newest: first }) {
   }
 }
 
-/** `reviewed` is the comparison of the branch with the main line that the user has seen. */
-export async function merge(target, { revision, claimed, conflicts }) {
+/** It takes the comparison of the branch with the main line that the user has seen. */
+export async function merge(target, { revision, conflicts }) {
   const title = `Merge ${target.branch} into the main line?`;
   const force = conflicts.length > 0;
   const effect =
-    `This commits one revision of version ${target.version} that takes ${plural(claimed, "claim")} ` +
-    `from the branch, as of revision ${revision}. Predictions and followers use it at once.`;
+    `This commits one revision of version ${target.version} with all that the branch has ` +
+    `claimed, as of revision ${revision}. Predictions and followers use it at once.`;
   const loss =
     `The main line has changed ${listOf(conflicts)} since the branch claimed it. ` +
     "Whatever it has changed by then in anything claimed is discarded.";

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
 
 from ...tensor import Source, VariableInfo, diff
 from ...tensor.dtypes import Array
@@ -37,7 +40,10 @@ def touched(before: StoredRevision | None, after: StoredRevision) -> list[str]:
 
 
 def difference(before: StoredRevision | None, after: StoredRevision, name: str) -> Touched:
-    """How a touched variable differs. With nothing `before`, what an import wrote is added."""
+    """How a touched variable differs. With nothing `before`, what an import wrote is added.
+
+    One that has grown or shrunk is measured over the rows that both sides have.
+    """
     old, new = before.manifest.get(name) if before else None, after.manifest.get(name)
     if not new:
         return Touched(name, old.variable.spec, None, "removed") if old else _written(name)
@@ -45,16 +51,23 @@ def difference(before: StoredRevision | None, after: StoredRevision, name: str) 
         is_known = before is not None or after.revision == after.owner.log.version.born
         return Touched(name, None, new.variable.spec, "added" if is_known else "written")
     specs, info = (old.variable.spec, new.variable.spec), new.variable
-    rows = None
-    if old.variable.shape == info.shape and 0 < math.prod(info.shape[1:]) <= piece_length(
-        info.dtype
-    ):
+    shapes = old.variable.shape, info.shape
+    rows = length = None
+    has_like_rows = all(shapes) and shapes[0][1:] == shapes[1][1:]
+    if has_like_rows and 0 < math.prod(info.shape[1:]) <= piece_length(info.dtype):
         rows = rows_between(after.owner.values, old, new)
-    found = diff(_Part(before, name, rows), _Part(after, name, rows)).changed
+        if shapes[0] != shapes[1]:
+            length = min(shape[0] for shape in shapes)
+            rows = np.arange(length) if rows is None else rows[rows < length]
+    found = diff(_Part(before, name, rows, length), _Part(after, name, rows, length)).changed
     if not found:  # Written, but with the value that it had.
-        return Touched(name, *specs, "changed", 0, 0, None, 0, [])
+        return Touched(name, *specs, "changed" if length is None else "reshaped", 0, 0, None, 0, [])
     measured = {key: getattr(found[0], key) for key in _MEASURES}
-    first = found[0].first_rows if rows is None else rows[found[0].first_rows].tolist()
+    if length is not None:
+        measured["kind"] = "reshaped"
+    first = found[0].first_rows
+    if first and rows is not None:
+        first = rows[first].tolist()
     return Touched(name, *specs, **measured, first_rows=first)
 
 
@@ -63,18 +76,24 @@ def _written(table: str) -> Touched:
 
 
 class _Part(Source):
-    """One variable of a source, whose pieces hold only `rows`, if those are given."""
+    """One variable of a source, whose pieces hold only `rows`, if those are given.
 
-    def __init__(self, source: Source, name: str, rows: Array | None) -> None:
+    With `length`, it claims to have that many rows.
+    """
+
+    def __init__(self, source: Source, name: str, rows: Array | None, length: int | None) -> None:
         self._source, self._rows = source, rows
-        self._variables = Variables([source.variables[name]])
+        info = source.variables[name]
+        if length is not None:
+            info = replace(info, shape=(length, *info.shape[1:]))
+        self._variables = Variables([info])
 
     @property
     def variables(self) -> Variables:
         return self._variables
 
     def _read(self, info: VariableInfo, selection: Selection) -> Array:
-        return self._source._read(info, selection)
+        return self._source._read(self._source.variables[info.name], selection)
 
     def pieces(self, name: str) -> Iterator[Array]:
         if self._rows is None:

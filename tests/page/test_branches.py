@@ -90,6 +90,12 @@ def test_a_label_that_pins_a_branchs_commit_leads_to_it(page, model, canary, vis
     take(complaints, "status of 400")
 
 
+def test_a_branchs_commit_in_between_is_not_taken_for_an_expired_one(page, model, canary, visit):
+    visit(model, branch="canary", revision=3, view="diff")
+    expect(card(page, "Changes")).to_contain_text("1 variable, against revision 2")
+    expect(page.get_by_role("note")).to_have_count(0)
+
+
 def test_only_a_branch_can_be_compared_with_the_main_line(server, model, canary):
     answer = server.request("GET", f"/v1/models/{model.name}/diff?against=main")
     assert (answer.status, "found the main line" in answer.json()["error"]) == (400, True)
@@ -98,6 +104,8 @@ def test_only_a_branch_can_be_compared_with_the_main_line(server, model, canary)
 def test_revisions_and_events_name_their_authors(page, tmp_path):
     tokens = tmp_path / "tokens.toml"
     tokens.write_text('[trainer]\ntoken = "a-test-token"\nrole = "admin"\n')
+    with tokens.open("a") as file:
+        file.write('[tenant]\ntoken = "a-narrow-token"\nrole = "write"\nlabels = ["b"]\n')
     serving = InProcess.serving(tmp_path / "store", tokens_file=tokens, anonymous="read")
     with serving as server, server.client("a-test-token") as client:
         model = client.model("m")
@@ -111,3 +119,8 @@ def test_revisions_and_events_name_their_authors(page, tmp_path):
         page.locator(".revisions a").first.click()
         expect(card(page, "Changes")).to_contain_text("trainer")
         page.close()
+
+        model.branch("b")
+        path, headers = "/v1/models/m/labels/b/diff", {"authorization": "Bearer a-narrow-token"}
+        assert server.request("GET", path, headers=headers).status == 200
+        assert server.request("GET", f"{path}?against=main", headers=headers).status == 403

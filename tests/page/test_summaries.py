@@ -152,7 +152,7 @@ def test_a_revision_tells_every_kind_of_change_a_page_at_a_time(server, model):
     assert (first["revision"], first["previous"], first["changed"], rest["next"]) == (3, 1, 7, None)
     assert kinds(first) + kinds(rest) == [
         ("gone", "removed", None),
-        ("grown", "reshaped", None),
+        ("grown", "reshaped", 0),
         ("new", "added", None),
         ("step", "changed", 1),
         ("typed", "retyped", 0),
@@ -163,6 +163,19 @@ def test_a_revision_tells_every_kind_of_change_a_page_at_a_time(server, model):
     imported = get("revision=1")
     assert (imported["previous"], imported["message"], imported["changed"]) == (None, "import", 7)
     assert get("revision=2")["code"] == "OUT_OF_RANGE"
+
+
+@pytest.mark.parametrize("length", [8, 5000])  # Stored whole, and as deltas.
+def test_growth_does_not_hide_the_rows_that_changed_with_it(server, model, length):
+    model.add_version({"v": np.zeros((length, 16), "f4")})
+    with model.transaction() as transaction:
+        transaction.append("v", np.ones((2, 16), "f4"))
+        transaction.add("v", 3, indices=[5, length])
+    model.revert(1)
+    for revision in (2, 3):
+        path = f"/v1/models/{model.name}/diff?revision={revision}"
+        (found,) = server.request("GET", path).json()["variables"]
+        assert (found["kind"], found["first_rows"], found["max_error"]) == ("reshaped", [5], 3)
 
 
 def test_after_clean_up_a_revision_is_compared_with_the_nearest_that_is_kept(tmp_path):

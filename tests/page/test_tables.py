@@ -47,12 +47,13 @@ def test_a_key_leads_to_its_row_and_a_diff_names_new_keys(page, model, visit, tm
 
     with model.transaction() as transaction:
         transaction.append("rows/embeddings", [[7, 8]])
+        transaction.add("rows/embeddings", 1, slice="3,0")
         transaction.insert("items", keys=[b"new"], values=[101])
         transaction.remove("items", keys=[WORDS[-1].encode()])
     visit(model, view="diff")
     changes = card(page, "Changes")
     expect(changes).to_contain_text('1 key added"new"')
-    expect(changes).to_contain_text("Row 101 is new")
+    expect(changes).to_contain_text("Row 3[0] 3 → 4Row 101 is new")
     changes.get_by_role("link", name=WORDS[-1]).click()
     expect(keys).to_have_text([f'"{WORDS[-1]}"'])
     page.go_back()
