@@ -115,7 +115,7 @@ async def _look(call: Call) -> Head | None:
 async def written(call: Call, write: Future[T]) -> T:
     """The result of a write. It is dropped if its caller leaves or time is up before it begins."""
     seconds = max(call.seconds_left(), _LEAST_WRITE_SECONDS)
-    if not await _ended(call, write, seconds):
+    if not await call.write_in_time(_ended(call, write, seconds)):
         raise UnavailableError(
             f"the write still waited behind others to model {call.address.model!r} after "
             f"{seconds:.0f} s, and was not applied; try again, or wait longer with timeout"

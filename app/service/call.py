@@ -23,6 +23,8 @@ P = ParamSpec("P")
 _log = logging.getLogger("varhouse")
 _LEAST_PATIENCE_SECONDS = 2.0
 """A `timeout` of 0 means not to wait for a revision. The store still gets time to answer."""
+_LAST_WORD_SECONDS = 0.5
+"""So that a write that never began is told that, and not that it is in doubt."""
 QUICK_BYTES = 32 << 10
 """JSON up to this size takes less time than a hop to a thread would save."""
 
@@ -136,6 +138,14 @@ class Call:
             return await values
         return await _within(patience, "the object store", values)
 
+    async def write_in_time(self, write: Awaitable[T]) -> T:
+        """Wait for a write, which like a value is ended only by a short `timeout`."""
+        patience = self._patience()
+        if patience == PATIENCE_SECONDS:
+            return await write
+        remedy = "the write may still be applied, so repeat it with the same Idempotency-Key"
+        return await _within(patience + _LAST_WORD_SECONDS, "the store", write, remedy)
+
     def _patience(self) -> float:
         """How long a store that is across a network may be silent."""
         if self.service.backend.answers_at_once:
@@ -179,7 +189,7 @@ class Call:
             _log.info("%s", request_line, extra={"fields": fields})
 
 
-async def _within(seconds: float, who: str, answer: Awaitable[T]) -> T:
+async def _within(seconds: float, who: str, answer: Awaitable[T], remedy: str = "try again") -> T:
     deadline = asyncio.timeout(seconds)
     try:
         async with deadline:
@@ -187,7 +197,7 @@ async def _within(seconds: float, who: str, answer: Awaitable[T]) -> T:
     except TimeoutError:
         if not deadline.expired():  # One of the store's own.
             raise
-        raise UnavailableError(f"{who} did not answer within {seconds:g} s; try again") from None
+        raise UnavailableError(f"{who} did not answer within {seconds:g} s; {remedy}") from None
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,38 @@
 """The object store that holds a shared store's files."""
 
 import re
-from collections.abc import Generator
+import threading
+import time
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from obstore.exceptions import BaseError
+from obstore.exceptions import BaseError, GenericError
 from obstore.store import from_url
 
 from ...loader.bucket_threads import require_bucket_threads
+from ...runtime.forks import on_fork
 from ...tensor import InvalidArgumentError, UnavailableError
 from .. import _disk
 from ..catalog.database import closed
 
-# The endpoint's own scheme decides about TLS. A large file may take long, but silence may not.
-_CLIENT: Any = {"allow_http": True, "timeout": "1h", "connect_timeout": "5s", "read_timeout": "30s"}
+_SILENCE_SECONDS = 20.0
+"""How long the object store may leave a request unanswered."""
+_PROBE_SECONDS = 5.0
+"""How often it is asked for a sign of life during an upload."""
+_DOUBT_SECONDS = 1.0
+"""During an outage, how long callers wait for a new probe."""
+_PART_SECONDS = 900.0  # obstore counts all of a part's upload as silence.
 # The default retries for three minutes. This outlasts a SlowDown, and repeats no timeout.
 _RETRIES: Any = {
-    "max_retries": 12,
-    "retry_timeout": timedelta(seconds=8),
+    "max_retries": 100,
+    "retry_timeout": timedelta(seconds=6),
     "backoff": {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=2)},
 }
-# `read_timeout` covers all of a request's upload, so parts are as small as S3 allows.
 _LEAST_PART, _MOST_PARTS = 5 << 20, 9000
 
 
@@ -32,29 +40,60 @@ class Objects:
     """Credentials come from the provider's usual variables, or from the URL's query.
 
     Objects go under the store's id, so that another store's clean-up can never take them.
+
+    Thread-safe. Once a request has met an outage, calls fail at once until a probe is answered, so
+    that those who queue for a thread do not each wait it out in turn.
     """
 
     def __init__(self, url: str, identity: str) -> None:
         parts = urlsplit(url)
         self.url = parts._replace(query="").geturl().rstrip("/")
         config: Any = dict(parse_qsl(parts.query)) or None
+
+        def connect(silence: float, retries: Any) -> Any:
+            options: Any = {
+                "allow_http": True,  # The endpoint's own scheme decides about TLS.
+                "timeout": "1h",
+                "connect_timeout": "5s",
+                "read_timeout": timedelta(seconds=silence),
+            }
+            place = f"{self.url}/{identity}"
+            return from_url(place, config=config, client_options=options, retry_config=retries)
+
         try:
-            self._store: Any = from_url(
-                f"{self.url}/{identity}",
-                config=config,
-                client_options=_CLIENT,
-                retry_config=_RETRIES,
-            )
+            self._store: Any = connect(_SILENCE_SECONDS, _RETRIES)
+            self._uploads: Any = connect(_PART_SECONDS, _RETRIES)
+            self._probes: Any = connect(_SILENCE_SECONDS, _RETRIES | {"max_retries": 0})
         except (BaseError, ValueError) as error:
             raise InvalidArgumentError(
                 f"cannot use {self.url} as an object store; expected s3://BUCKET[/PREFIX]: "
                 + _reason(error)
             ) from None
+        self._start_afresh()
+        on_fork(child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        self._outage: str | None = None
+        """Why the last request failed, until a probe is answered."""
+        self._probing = threading.Lock()
+        self._last_probe: Future[None] | None = None
+        self._probed_at = 0.0
 
     def upload(self, name: str, path: Path) -> None:
+        """It may take long, as long as the object store answers probes.
+
+        One that is given up may still land. No name is used twice, so clean-up then removes it.
+        """
         with self._errors():
             part = max(_LEAST_PART, path.stat().st_size // _MOST_PARTS)
-            self._store.put(name, path, chunk_size=part, max_concurrency=4)
+            put = self._uploads.put
+            sending = _on_a_thread(lambda: put(name, path, chunk_size=part, max_concurrency=4))
+            while not wait([sending], _PROBE_SECONDS).done:
+                probe = self._probe()
+                wait([sending, probe], return_when="FIRST_COMPLETED")
+                if not sending.done() and _is_silence(probe.exception()):
+                    probe.result()
+            sending.result()
 
     def download(self, name: str, path: Path) -> bool:
         """Write the object to `path`, if there is one."""
@@ -83,19 +122,68 @@ class Objects:
             self._store.delete(name)
 
     def close(self) -> None:
-        self._store = None  # Its connections close with it.
+        self._store = self._uploads = self._probes = None  # Their connections close with them.
+
+    def _probe(self) -> Future[None]:
+        """A small request, which all who ask meanwhile share. It fails only in an outage."""
+        store = self._probes
+
+        def ask() -> None:
+            try:
+                store.head("probe")
+            except GenericError:
+                raise
+            except (BaseError, FileNotFoundError):
+                pass  # A refusal is an answer too.
+
+        with self._probing:
+            if self._last_probe is None or self._last_probe.done():
+                self._last_probe, self._probed_at = _on_a_thread(ask), time.monotonic()
+            return self._last_probe
 
     @contextmanager
     def _errors(self) -> Generator[None]:
         if self._store is None:
             raise closed()
         require_bucket_threads()
+        outage = self._outage
+        if outage is not None:
+            probe = self._probe()
+            wait([probe], self._probed_at + _DOUBT_SECONDS - time.monotonic())
+            if not probe.done() or probe.exception():
+                raise self._unavailable(outage)
+            self._outage = None
         try:
             yield
         except (BaseError, FileNotFoundError) as error:
-            raise UnavailableError(
-                f"cannot use the object store {self.url}: {_reason(error)}"
-            ) from error
+            reason = "it does not answer" if _is_silence(error) else _reason(error)
+            if isinstance(error, GenericError):  # No answer, or a server's error that lasted.
+                self._outage = reason
+            raise self._unavailable(reason) from error
+
+    def _unavailable(self, reason: str) -> UnavailableError:
+        return UnavailableError(f"cannot use the object store {self.url}: {reason}")
+
+
+def _on_a_thread(work: Callable[[], object]) -> Future[None]:
+    """Unlike a pool's thread, this one does not keep the process from exiting."""
+    future = Future[None]()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    threading.Thread(target=run, name="varhouse-objects", daemon=True).start()
+    return future
+
+
+def _is_silence(error: BaseException | None) -> bool:
+    """obstore has no class for it, and names the kind only in the debug dump."""
+    return "kind: Timeout" in str(error)
 
 
 def _reason(error: Exception) -> str:
