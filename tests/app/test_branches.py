@@ -10,6 +10,7 @@ from support.servers import InProcess, eventually
 from varhouse import loader
 from varhouse.cli import main
 from varhouse.runtime import Label
+from varhouse.storage import Store
 from varhouse.tensor import (
     AlreadyExistsError,
     ConflictError,
@@ -140,6 +141,14 @@ def test_nothing_that_is_not_finite_gets_in(model):
     ):
         with pytest.raises(FailedPreconditionError):
             change()
+    assert model.snapshot().revision == 1
+
+
+def test_a_merge_brings_no_nan_that_a_laxer_process_staged(server, model):
+    with Store.open(server.store, gc_interval=None) as lax:
+        lax.model("m").branch("b").assign("head", [np.nan, 0])
+    with pytest.raises(FailedPreconditionError, match="head"):
+        model.branch("b").merge()
     assert model.snapshot().revision == 1
 
 

@@ -7,7 +7,7 @@ import resource
 import socket
 import time
 import tracemalloc
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +66,10 @@ def begin(server, line, *headers):
 
 
 CREATE = {"op": "create", "name": "x", "dtype": "float64", "shape": [1 << 20, 1 << 20]}
+COPIES = [
+    {"op": "create", "name": "x", "dtype": "float32", "shape": [1]},
+    {"op": "assign", "name": "x", "from": "w", "validate_shape": False},
+]
 ZIPPED = {"body": gzip.compress(b" " * (64 << 20), 1), "headers": {"Content-Encoding": "gzip"}}
 
 
@@ -81,10 +85,11 @@ ZIPPED = {"body": gzip.compress(b" " * (64 << 20), 1), "headers": {"Content-Enco
         ("POST", ":read", {"json": {"variables": ["w"] * 11}}, "max_operations"),
         ("POST", ":commit", {"json": {"operations": [CREATE] * 11}}, "max_operations"),
         ("POST", ":commit", {"json": {"operations": [CREATE]}}, "max_create_bytes"),
+        ("POST", ":commit", {"json": {"operations": COPIES}}, "max_create_bytes"),
         ("POST", "/versions", {"body": b" " * (3 << 20)}, "max_upload_bytes"),
         ("POST", "/versions", ZIPPED, "max_upload_bytes"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_refusal_names_its_limit(server, method, path, sent, limit):
     answer = server.request(method, M + path, timeout=20, **sent)
@@ -202,6 +207,16 @@ def test_waiters_are_limited_and_one_that_vanishes_makes_room(server):
         time.sleep(0.5)  # A probe that came first would take the place of one of them.
         assert "max_waiters" in server.request("GET", f"{path}0.01").json()["error"]
     eventually(lambda: server.request("GET", f"{path}0.01").status == 504)
+
+
+def test_slow_downloads_of_a_changing_value_hold_no_copies_of_it(server):
+    with server.client() as client, ExitStack() as downloads:
+        before = kibibytes(server, "RssAnon")
+        for _ in range(6):
+            client.model("m").add("w", 1, indices=[7])
+            download = downloads.enter_context(begin(server, f"GET {M}/variables/w?format=raw"))
+            assert download.recv(12) in (b"HTTP/1.1 200", b"HTTP/1.1 429")
+        assert kibibytes(server, "RssAnon") - before < 32 << 10  # Half of one copy.
 
 
 def test_a_reader_that_stalls_holds_up_no_writer_and_is_dropped(server):

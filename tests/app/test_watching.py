@@ -91,6 +91,15 @@ def test_no_part_of_a_version_goes_live(bucket, tmp_path):
         eventually(lambda: live(service) == 3)
 
 
+def test_a_version_with_a_nan_stays_out_if_finite_values_are_required(tmp_path):
+    export(tmp_path / "m/1")
+    with running(tmp_path / "store", models=[str(tmp_path / "m")], require_finite=True) as service:
+        eventually(lambda: live(service))
+        shutil.move(export(tmp_path / "2", np.nan), tmp_path / "m")
+        assert "finite values in 'head/bias'" in eventually(lambda: failure(service, 2))
+        assert live(service) == 1
+
+
 def test_shards_wait_for_their_index(tmp_path):
     loader.save({"a": np.zeros(1)}, tmp_path / "m/1/model-00001-of-00002.safetensors")
     with running(tmp_path / "store", models=[str(tmp_path / "m")]) as service:

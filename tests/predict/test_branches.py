@@ -3,7 +3,10 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support.servers import InProcess
+
+from varhouse.tensor import PermissionDeniedError
 
 
 def test_a_branch_has_its_own_claims_and_follows_the_main_line_in_the_rest(upload, graph):
@@ -30,6 +33,28 @@ def test_a_signature_that_writes_commits_to_its_branch(upload, graph):
 
     counts = [handle.predict({}, signature="state")["count"] for handle in (model, tenant)]
     assert counts == [model.read("count"), tenant.read("count")] == [10, 12]
+
+
+def test_a_signature_that_writes_is_signed_by_its_caller_and_kept_to_its_scope(tmp_path, graph):
+    tokens = tmp_path / "tokens.toml"
+    tokens.write_text(
+        'root = {token = "root", role = "admin"}\n'
+        'alice = {token = "alice", role = "write", labels = ["a-*"]}\n'
+    )
+    server = InProcess.serving(tmp_path / "store", tokens_file=tokens)
+    with server, server.client("root") as root, server.client("alice") as alice:
+        model = root.model("m")
+        model.add_version(graph("zoo"))
+        model.set_label("a-main", version=1)
+        own = alice.model("m").branch("a-own")
+        for handle in (model, own):
+            handle.predict({"n": 4}, signature="count_even")
+        with pytest.raises(PermissionDeniedError):
+            alice.model("m", label="a-main").predict({"n": 4}, signature="count_even")
+        assert [(r.revision, r.author) for r in own.revisions(limit=2)] == [
+            (3, "alice"),
+            (2, "root"),
+        ]
 
 
 def test_no_line_shows_half_a_commit_or_half_a_merge(upload, graph):

@@ -1,3 +1,4 @@
+import shutil
 import socket
 import threading
 from contextlib import ExitStack
@@ -209,6 +210,44 @@ def test_a_mirror_outlives_its_server(tmp_path, values):
             restart(tmp_path / "b", namesake)  # Another store, also at revision 5.
             eventually(lambda: mirror.resets == 2)
             assert_mirrors(mirror.wait(), model)
+
+
+@pytest.mark.parametrize(("is_copy", "commits"), [(False, 2), (True, 2), (True, 3)])
+def test_a_mirror_starts_over_when_its_server_is_restored(tmp_path, values, is_copy, commits):
+    """Unlike a backup, a copy of the files keeps the store's id. Two commits come level."""
+
+    def backup():
+        if is_copy:
+            shutil.copytree(tmp_path / "live", tmp_path / "backup")
+        else:
+            with Store.open(tmp_path / "live") as live:
+                live.backup(tmp_path / "backup")
+
+    def restore():
+        with Store.open(tmp_path / "backup") as copy:
+            for _ in range(commits):
+                copy.model("m").add("table", 7, indices=[2])
+        server.store = tmp_path / "backup"
+
+    with Server(tmp_path / "live") as server, server.client(retries=0) as client:
+        model = client.model("m")
+        model.add_version(values)
+        model.add("table", 1, indices=[0])
+        backup()
+        with model.follow() as mirror:
+            model.add("table", 100, indices=[1])
+            mirror.wait(model.add("table", 100, indices=[1]))
+            lost = model.snapshot()
+            assert_same(lost.load_variable("table")[1].result(), model.read("table"))
+            server.kill()
+            restore()
+            server.start()
+
+            eventually(lambda: mirror.resets == 1)
+            assert_mirrors(mirror.wait(), model)
+            assert_same(model.snapshot().load_variable("table")[1].result(), model.read("table"))
+            with pytest.raises(OutOfRangeError):
+                lost.read("half")
 
 
 def test_a_wrong_name_raises_at_once(new_model):
