@@ -173,7 +173,8 @@ class Clients:
         line = random.choice([MAIN, BRANCH])
         model = self._model(door, line)
         kept = self._ask("list", door, lambda: model.revisions(limit=20))
-        self._read_whole(door, line, kept[random.integers(len(kept))].revision)
+        revision = kept[random.integers(len(kept))].revision
+        self._read_whole(door, line, max(revision, self.first[0]))
 
     def read_newest(self, door, random):
         for line in (MAIN, BRANCH):
