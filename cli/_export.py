@@ -10,6 +10,7 @@ from typing import Any, Literal
 from click import Choice, argument, command, option
 
 from .. import loader
+from ..loader.porting.statements import statements
 from ..loader.progress import progress_bar
 from ..tensor import InvalidArgumentError
 from ..tensor.records import spec_to_json
@@ -60,7 +61,7 @@ def export(
     as_json: bool,
     **opening: Any,
 ) -> None:
-    """Write a model out, with edits, in the format that OUT's suffix says.
+    """Convert or edit a model. OUT's suffix says the format.
 
     .safetensors, .h5 and .npz are one file, and .ckpt is a checkpoint's prefix. With no suffix, OUT
     is a folder: a SavedModel if the source has a graph, else a checkpoint. .tar packs that folder.
@@ -130,8 +131,8 @@ def _print_export(done: loader.Export, dry_run: bool, *, shows_changes: bool) ->
             )
             for label, info in done.variables.items()
         )
-    for name, constructor in done.modules.items():
-        print(printable(f"{name} = nn.{constructor}"))
+    for line in statements(done.modules):
+        print(printable(line))
     for name, why in done.left.items():
         print(printable(f"Left as it is: {name} ({why})"))
     size = format_bytes(sum(info.nbytes for info in done.variables.values()))

@@ -47,7 +47,7 @@ _ENTRIES_SHOWN = 50
 @json_option
 @source_options
 def ls(location: str, stats: bool, roles: tuple[str, ...], as_json: bool, **opening: Any) -> None:
-    """List a model's variables, tables and signatures, or the models at a server's address."""
+    """List a model's variables, tables and signatures. A server's address lists its models."""
     if list_models(location, opening["token"], opening["ca_file"], as_json):
         return
     with open_source(location, **opening) as source:

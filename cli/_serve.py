@@ -50,7 +50,7 @@ class _Serve(click.Command):
 )
 @click.pass_context
 def serve(context: click.Context, **flags: Any) -> None:
-    """Import models into the store, and serve reads, assignments and predictions.
+    """Serve reads, assignments and predictions. The models are imported into the store.
 
     A PATH is a model, or a folder of numbered versions to watch.
     """

@@ -201,6 +201,7 @@ def _format_for(source: Source, path: Path, format: Format | None, keep_format: 
     raise InvalidArgumentError(
         f"cannot write {suffix} files; end {path} in one of {', '.join(_SUFFIXES)}, "
         "or give it no suffix for a SavedModel or checkpoint folder"
+        + (". PyTorch loads .safetensors" if suffix in (".pt", ".pth", ".bin") else "")
     )
 
 

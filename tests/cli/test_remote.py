@@ -68,7 +68,9 @@ def test_the_store_is_looked_after_while_it_serves(run, tmp_path):
         (file,) = (store[1] / "values").iterdir()
         file.write_bytes(file.read_bytes()[:-1] + b"\0")
         assert "variable 'w'" in run("store", "verify", *store, status=1)
-        damaged = server.request("GET", "/v1/models/m/variables/w?slice=0").json()
+        server.kill()  # It has the value that it wrote in memory.
+        server.start()
+        damaged = server.request("GET", "/v1/models/m/variables/w?slice=-1").json()
         assert (damaged["code"], damaged["details"]) == ("DATA_LOSS", [{"name": "w"}])
         assert model.read("n") == 1
     with Store.open(tmp_path / "copy") as copy:
@@ -102,5 +104,6 @@ def test_ls_of_a_server_and_live_values_back_into_a_keras_file(run, tmp_path):
         said = run("export", tmp_path / "m.keras", tmp_path / "out.keras", "--set-from", url)
         assert "1 changed" in said
         ported = run("export", url, tmp_path / "out.npz", "--layout", "pytorch")
-        assert (ported.splitlines()[0], "warning" in ported) == ("fc = nn.Linear(2, 2)", False)
+        assert ported.startswith("self.fc = nn.Linear(2, 2)\n")
+        assert "warning" not in ported
     assert keras.saving.load_model(tmp_path / "out.keras").get_weights()[1].tolist() == [1, 2]

@@ -12,6 +12,7 @@ from support.porting import randomised
 
 from varhouse import loader
 from varhouse.loader.porting import _rearrange
+from varhouse.loader.porting.statements import statements
 from varhouse.tensor import InvalidArgumentError, MismatchError, NotFoundError
 
 N = 4
@@ -27,17 +28,18 @@ def port(path, **options):
         warnings.simplefilter("always")
         done = loader.save(source, out, layout="pytorch", **options)
     root = nn.Module()
-    for name, constructor in done.modules.items():
-        *parents, last = name.split(".")
-        holder = root
-        for parent in parents:
-            if not hasattr(holder, parent):
-                holder.add_module(parent, nn.Module())
-            holder = holder.get_submodule(parent)
-        holder.add_module(last, eval(constructor, vars(nn) | {"GROUPS": 2}))
+    exec("\n".join(statements(done.modules)), {"self": root, "nn": nn, "GROUPS": 2})
     state = safetensors.torch.load_file(out)
     root.load_state_dict({name: state[name] for name in state if name not in done.left})
     return done, "\n".join(str(warning.message) for warning in said), root.eval()
+
+
+def test_the_printed_lines_make_modules_of_any_name():
+    from torch import nn
+
+    root, names = nn.Module(), ["a-b.in.fc", "a-b.0", "x');y"]
+    exec("\n".join(statements(dict.fromkeys(names, "PReLU()"))), {"self": root, "nn": nn})
+    assert list(root.state_dict()) == [f"{name}.weight" for name in names]
 
 
 def channels_first(module, x):
