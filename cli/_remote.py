@@ -92,7 +92,7 @@ def push(
     set_label: str | None,
     **opening: Any,
 ) -> None:
-    """Make a served model's variables equal a checkpoint's, sending only those that differ."""
+    """Make a served model's variables equal SOURCE's. Only what differs is sent."""
     if new_version and (message or set_label):
         raise InvalidArgumentError("--new-version takes neither --message nor --set-label")
     if new_version and (only or skip or rename):
@@ -119,10 +119,10 @@ def push(
                     skip=skip,
                     rename=rename,
                 )
-                changed = 0
-                if after > before:
-                    changed = model.revisions(before=after + 1, limit=1)[0].changed
-                result = f"revision {after}: {counted(changed, 'variable')} changed"
+                made = model.revisions(before=after + 1, limit=1)[0]
+                count = counted(made.changed if after > before else 0, "variable")
+                # A branch claims all that pairs, whether or not it differs.
+                result = f"revision {after}: {count} {'claimed' if made.on_branch else 'changed'}"
     print(result)
 
 
@@ -154,15 +154,16 @@ def _print_revisions(revisions: "list[Revision]", as_json: bool) -> None:
     if as_json:
         print_json([asdict(r) | {"time": r.time.isoformat()} for r in revisions])
         return
-    rows: list[list[object]] = [["REVISION", "TIME", "AUTHOR", "CHANGED", "MESSAGE"]]
+    has_authors, has_lines = any(r.author for r in revisions), any(r.on_branch for r in revisions)
+    optional = ["LINE"] * has_lines + ["AUTHOR"] * has_authors
+    rows: list[list[object]] = [["REVISION", "TIME", *optional, "CHANGED", "MESSAGE"]]
     for r in revisions:
         shown = 3 if sum(map(len, r.names[:3])) <= 40 else 1
         names = ", ".join(r.names[:shown])
         names += f" and {r.changed - shown:,} more" if r.changed > shown else ""
-        rows.append([r.revision, _local(r.time), r.author or "-", names or "nothing", r.message])
-    if not any(r.author for r in revisions):
-        for row in rows:
-            del row[2]
+        cells = {"LINE": "branch" if r.on_branch else "main", "AUTHOR": r.author or "-"}
+        extra = [cells[heading] for heading in optional]
+        rows.append([r.revision, _local(r.time), *extra, names or "nothing", r.message])
     print_table(rows, right=[0])
 
 
@@ -204,7 +205,7 @@ def revert(url: str, revision: int, token: str | None, ca_file: str | None, **op
 def label(
     url: str, name: str, pin: bool, remove: bool, token: str | None, ca_file: str | None
 ) -> None:
-    """Make a label follow the URL's version, or pin the URL's ?revision=N."""
+    """Set or remove a label. It follows the URL's version, or pins the URL's ?revision=N."""
     from ..client.url import revision_at
 
     with revision_at(url, token, ca_file) as (model, revision):
@@ -239,6 +240,6 @@ def branch(url: str, name: str, token: str | None, ca_file: str | None) -> None:
 @option("--if-revision", type=int, help="Only if the branch has not committed since this one.")
 @url_options
 def merge(url: str, token: str | None, ca_file: str | None, **options: Any) -> None:
-    """Give the main line the variables that a branch has written, in one commit."""
+    """Merge a branch into its main line. One commit takes all that the branch has written."""
     with _model(url, token, ca_file) as model:
         print(f"revision {model.merge(**options)}")

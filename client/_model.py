@@ -160,7 +160,9 @@ class RemoteModel(Model):
         self, *, if_revision: int | None = None, message: str = "", force: bool = False
     ) -> int:
         if self.label is None:
-            raise InvalidArgumentError("only a branch can be merged; address it by its label")
+            raise InvalidArgumentError(
+                "only a branch can be merged; address it by its label, as in URL/labels/NAME"
+            )
         body = {"if_revision": if_revision, "message": message, "force": force}
         return self._write("merge", body, None)
 

@@ -39,7 +39,10 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Revision:
-    """One line of history. `changed` counts the variables it touched; `names` has the first 100."""
+    """One line of history. `changed` counts the variables it touched; `names` has the first 100.
+
+    In a branch's history, `on_branch` tells its own commits from those of the main line.
+    """
 
     version: int
     revision: int
@@ -48,6 +51,7 @@ class Revision:
     changed: int
     names: list[str]
     author: str | None = None
+    on_branch: bool = False
 
 
 Action = Literal["set_label", "remove_label", "branch", "merge", "upload", "import", "delete"]

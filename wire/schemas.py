@@ -246,6 +246,7 @@ class Revision(At):
     changed: int
     names: list[str]
     author: str | None = None
+    on_branch: bool = False
 
 
 class RevisionList(At):

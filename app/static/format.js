@@ -3,15 +3,15 @@
 const COUNT = new Intl.NumberFormat("en");
 const TIME = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
 const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
-const UNITS = ["B", "kB", "MB", "GB", "TB"];
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 
 export const count = (n) => COUNT.format(n);
 
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 export function bytes(n) {
-  const power = Math.min(Math.floor(Math.log10(Math.max(n, 1) * 1.0005) / 3), UNITS.length - 1);
-  return `${Number((n / 1000 ** power).toPrecision(3))} ${UNITS[power]}`;
+  const power = Math.min(Math.floor(Math.log2(Math.max(n, 1)) / 10), UNITS.length - 1);
+  return `${power ? (n / 1024 ** power).toFixed(1) : n} ${UNITS[power]}`;
 }
 
 export function time(text) {

@@ -109,7 +109,8 @@ export class History {
     }
   }
 
-  #item({ revision, time: when, message, changed, names, author }, pins) {
+  #item({ revision, time: when, message, changed, names, author, on_branch: isOwn }, pins) {
+    const { target } = this.#context;
     const what =
       changed && changed < 3 ? names.map(visible).join(", ") : plural(changed, "variable");
     const parts = [
@@ -117,13 +118,15 @@ export class History {
       h(
         "span.message",
         { title: visible(message) },
+        isOwn && tag(target.branch, "good"),
         pins.map((label) => tag(label, "accent")),
         visible(message) || h("span.faint", {}, "no message"),
       ),
-      h("span.what.faint", {}, author && `${visible(author)} · `, what),
+      h("span.what.faint", { title: what }, what),
+      author && h("span.author.faint", {}, visible(author)),
       h("time.faint", { datetime: when }, time(when)),
     ];
-    const href = beside(this.#context.target, { revision, view: "diff" });
+    const href = beside(target, { revision, view: "diff" });
     return h("li", {}, h("a", { href }, parts));
   }
 }

@@ -8,7 +8,7 @@ import { outline, search, unfold } from "./outline.js";
 
 // A row is as tall as its name needs, which is known without laying it out: its font is monospaced.
 const [ROW, LINE, CHARACTER] = [44, 17, 7.9];
-const BESIDE_NAME = 84; // The size, and the margins.
+const BESIDE_NAME = 92; // The size, and the margins.
 const MOST_LINES = 8;
 const SPARE_ROWS = 6;
 const OPEN_UP_TO = 40; // A model with no more variables starts unfolded.

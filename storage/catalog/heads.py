@@ -130,7 +130,7 @@ def _not_found(session: Session, address: Address) -> NotFoundError:
         return NotFoundError(f"no model named {model!r}; {hint}")
     if address.label is not None:
         names = [row.label for row in session.all(_LABEL_NAMES, model=model)]
-        hint = suggest(address.label, names) or "set it first"
+        hint = suggest(address.label, names) or "set it first, or make it a branch"
         return NotFoundError(f"model {model!r} has no label {address.label!r}; {hint}")
     what = "available version" if address.version is None else f"version {address.version}"
     stored = ", ".join(map(str, numbers[-20:]))

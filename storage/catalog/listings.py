@@ -70,6 +70,7 @@ def list_revisions(session: Session, head: Head, before: int | None, limit: int)
             changed=row.changed,
             names=orjson.loads(row.names),
             author=row.author,
+            on_branch=line != MAIN,
         )
         for line in {MAIN, head.line}
         for row in session.all(_REVISIONS, **wanted, line=line, limit=min(limit, _LARGEST_LIMIT))

@@ -256,3 +256,8 @@ def test_the_commands(server, model, capsys):
     newest = run("log", url, "--events").splitlines()[1]
     assert newest.split()[3:] == ["root", "merge", "b", "1", "4"]
     assert json.loads(run("log", url, "--events", "--json", "-n", "1"))[0]["action"] == "merge"
+    assert (
+        run("push", url, f"{url}/labels/b", "--only", "head") == "revision 5: 1 variable claimed\n"
+    )
+    lines = [line.split()[3] for line in run("log", f"{url}/labels/b").splitlines()[1:]]
+    assert lines == ["branch", "main", "main", "branch", "main"]

@@ -20,6 +20,7 @@ def test_a_branch_is_read_compared_and_merged(page, model, canary, visit, tmp_pa
     visit(model)
     page.get_by_role("link", name="canary · branch").click()
     expect(page.locator("#banner")).to_contain_text("This is the branch canary")
+    expect(page.locator(".revisions a:has(.tag) b")).to_have_text(["2"])  # Of 3, 2 and 1.
     page.get_by_role("treeitem", name="head").click()
     expect(card(page, "Statistics").locator("dd").nth(2)).to_have_text("1")
     assert run_calls(page, tmp_path)[1]["values"].any()
@@ -112,7 +113,7 @@ def test_revisions_and_events_name_their_authors(page, tmp_path):
         model.add_version({"x": np.zeros(2)})
         model.add("x", 1)
         page.goto(f"{server.url}/#model=m")
-        expect(page.locator(".revisions .what").first).to_have_text("trainer · x")
+        expect(page.locator(".revisions .author").first).to_have_text("trainer")
         model.set_label("stable", revision=2)
         latest = card(page, "Events").locator("tbody tr").first.locator("td")
         expect(latest).to_contain_text(["trainer", "set the label stable", "revision 2"])

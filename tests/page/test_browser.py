@@ -32,7 +32,9 @@ def test_from_the_models_to_a_variable_with_nothing_from_outside(page, server, t
     assert "serving_default" in run_calls(page, tmp_path)[1]["snapshot"].signatures
 
     row = page.get_by_role("treeitem", name="embedding")
-    expect(row.locator("span")).to_have_text(["embedding", "64 kB", "float32[1000, 16]", "weight"])
+    expect(row.locator("span")).to_have_text(
+        ["embedding", "62.5 KiB", "float32[1000, 16]", "weight"]
+    )
     row.click()
     shown = card(page, "Statistics").locator("dd")
     expect(shown.nth(3)).to_have_text("16,000")
