@@ -23,6 +23,8 @@ from ..tensor.buffers import aligned_empty, read_only
 from ..tensor.dtypes import Array
 from ..tensor.selection import WHOLE, Selection
 from ..tensor.source import piece_length
+from ..tensor.tables.layout import Table
+from ..tensor.tables.view import Tables
 from ..tensor.variables import Role, Variables
 from ._stored import Cursor, Stored
 from .described import DescribedSource
@@ -40,6 +42,8 @@ class Contents:
     tags: tuple[str, ...] = ()
     signatures: Mapping[str, Signature] = field(default_factory=dict[str, Signature])
     attachments: Callable[[], Mapping[str, Attachment]] = dict
+    tables: Callable[[], Mapping[str, Table]] | None = None
+    """For a format that has vocabularies, but no graph."""
     originals: tuple[File, ...] = ()
     """The files with the values, in a format whose edits are written into a copy."""
     unreadable: dict[str, VarhouseError] = field(default_factory=dict[str, VarhouseError])
@@ -105,6 +109,14 @@ class FileSource(DescribedSource):
     @cached_property
     def attachments(self) -> Mapping[str, Attachment]:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self.contents.attachments()
+
+    @property
+    def tables(self) -> Tables:
+        return Tables(self, self._own_tables)
+
+    @cached_property
+    def _own_tables(self) -> Mapping[str, Table] | None:
+        return None if self.contents.tables is None else self.contents.tables()
 
     def __getitem__(self, name: str) -> Array:
         return self._read(self._variables[name], WHOLE)

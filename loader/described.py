@@ -26,7 +26,7 @@ class DescribedSource(Source):
         return Structure(
             object_identities(self) | identities,
             omits_state=is_keras,
-            omits_tables=keras.has_lookup_layers(self),
+            omits_tables=keras.has_lookup_layers(self) and not self.tables,
         )
 
     @cached_property

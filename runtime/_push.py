@@ -31,6 +31,11 @@ class Match:
         if self.tables.unplaced:
             names = some_of(list(self.tables.unplaced))
             warn(f"the model has no table for {names}, so that vocabulary is left out")
+        if self.tables.unreadable:
+            warn(
+                f"the source's {some_of(self.tables.unreadable)} cannot be read, so the model "
+                "keeps its own vocabulary; if that has changed, push a SavedModel"
+            )
 
 
 def checked_match(source: Source, target: Source, pairing: Pairing, choice: Choice) -> Match:

@@ -25,6 +25,7 @@ from ..tensor.graph import GraphState
 from ..tensor.identity import Structure
 from ..tensor.selection import WHOLE, Selection
 from ..tensor.source import about
+from ..tensor.tables.view import Tables
 from ..tensor.variables import Variables
 from ._devices import check_placement, place
 from ._future import TensorFuture, VariableKey
@@ -149,6 +150,10 @@ class Snapshot(Source):
     @property
     def graph(self) -> GraphState | None:
         return self._source.graph
+
+    @property
+    def tables(self) -> Tables:
+        return self._source.tables
 
     def peek(self, name: str, selection: Selection = WHOLE) -> Array | None:
         return self._source.peek(name, selection)

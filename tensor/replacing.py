@@ -103,8 +103,8 @@ def graph_misfits(source: Source, target: Source) -> list[Problem]:
     """
     if source.structure.omits_tables and target.tables:
         warn(
-            f"the file's vocabularies are not read, so {some_of(list(target.tables))} stay as they "
-            "are; if they have changed, push an export or the Keras model itself"
+            f"a store keeps no vocabularies of a Keras file, so {some_of(list(target.tables))} "
+            "stay as they are; if they have changed, push the file itself or an export"
         )
     if source.graph is None or target.graph is None:
         return []

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ...tensor import DataLossError
@@ -9,7 +10,9 @@ from .._hdf5 import EXPORT_MARK, Hdf5, reading, text
 from .._source import Contents, settle_names
 from ..files import Files, attach
 from ..trees import TreePath
+from ._config import as_dict
 from ._names import name_weights
+from ._vocabularies import vocabularies
 from .conventions import CONFIG
 from .identities import TOP_LEVEL, legacy_identities
 
@@ -73,6 +76,7 @@ def _read_legacy(file: Hdf5, where: str) -> Contents:
     weights = {layer: listed(root + layer) for layer in layers}
     config = _config(file)
     _keep_config(found, config)
+    found.tables = partial(vocabularies, config, found.infos, lambda _: None, is_keras2=False)
     for (layer, weight), identity in legacy_identities(weights.items(), config).items():
         key = f"{root}{layer}/{weight}"
         if key in rest:
@@ -109,6 +113,13 @@ def _read_positional(files: Files, path: TreePath, shards: Sequence[Hdf5]) -> Co
         for beside in (path.with_name("config.json"), path.with_name("metadata.json"))
     )
     _keep_config(found, config)
+
+    def read_asset(name: str) -> bytes | None:
+        asset = path.with_name("assets") / name
+        return bytes(files[asset].whole()) if asset.is_file() else None
+
+    is_keras2 = str(as_dict(metadata).get("keras_version")).startswith("2.")
+    found.tables = partial(vocabularies, config, found.infos, read_asset, is_keras2=is_keras2)
     # The positions in a group that lacks a weight would be taken for others.
     gaps = {key.rpartition("/")[0] for shard in shards for key in shard.unreadable}
     whole = [info for info in found.infos if info.keys[0].rpartition("/")[0] not in gaps]

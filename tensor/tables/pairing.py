@@ -46,6 +46,8 @@ class TablePairing:
     only_second: list[Table] = field(default_factory=list[Table])
     unplaced: dict[str, list[str]] = field(default_factory=dict[str, list[str]])
     """For a table that has no partner and no graph, the tables of the second that it could be."""
+    unreadable: list[str] = field(default_factory=list[str])
+    """The first's tables that cannot be read, where it has no graph and the second has tables."""
 
     def differences(self) -> Iterator[TableDifference]:
         yield from (TableDifference(table.name, "removed") for table in self.only_first)
@@ -99,6 +101,8 @@ def pair_tables(first: Source, second: Source, variables: Pairing, choice: Choic
             free = [
                 b.name for b in static if b.name not in taken and _is_chosen(b, backward, choice)
             ]
+            if static:
+                found.unreadable = [name for name in first.tables if name not in ours]
             found.unplaced = {a.name: free for a in chosen if a not in dict(named)}
         return found
     holders = {table.variables: name for name, table in theirs.items() if table.variables}

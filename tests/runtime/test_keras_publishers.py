@@ -86,13 +86,14 @@ def test_push_and_copy_into_carry_vocabularies(keras, tf, tmp_path):
                 mirror.copy_into(worker)
 
 
-def test_a_keras_file_says_that_it_brings_no_vocabulary(keras, tmp_path):
+def test_a_stored_keras_file_says_that_it_brings_no_vocabulary(keras, tmp_path):
     recommender(keras, "ab", "xy").export(tmp_path / "saved", verbose=False)
     recommender(keras, "ba", "xy").save(tmp_path / "new.keras")
     with Store.open(tmp_path / "store") as store, loader.open(tmp_path / "new.keras") as file:
         store.model("m").add_version(tmp_path / "saved")
-        with pytest.warns(VarhouseWarning, match="vocabularies are not read"):
-            store.model("m").push(file)
+        store.model("file").add_version(file)
+        with pytest.warns(VarhouseWarning, match="keeps no vocabularies of a Keras file"):
+            store.model("m").push(store.model("file").snapshot())
 
 
 def test_training_outlasts_the_server_and_the_next_publish_makes_up(keras, tmp_path):

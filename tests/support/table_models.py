@@ -49,6 +49,13 @@ def keras3(path, words=WORDS):
     keras.Model({"x": x}, outputs).export(str(path), verbose=False)
 
 
+def saved_again(path, words=WORDS):
+    """Loaded and saved once more, which wraps each function in another."""
+    keras3(path.with_name("first"), words)
+    loaded = tf.saved_model.load(str(path.with_name("first")))
+    tf.saved_model.save(loaded, str(path), loaded.signatures)
+
+
 def keras3_layers(path, words=WORDS):
     import keras
 
@@ -62,6 +69,27 @@ def keras3_layers(path, words=WORDS):
         "hot": layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot", name="hot")(x),
     }
     keras.Model({"x": x}, outputs).export(str(path), verbose=False)
+
+
+def keras_files(path, words=WORDS):
+    """An export, and beside it the same model as `model.keras` and `model.h5`."""
+    import keras
+
+    layers = keras.layers
+    x = keras.Input((), dtype="string", name="x")
+    text = layers.TextVectorization(output_sequence_length=1, name="text")
+    text.adapt([word for count, word in enumerate(words, 1) for _ in range(count)])
+    ids = layers.StringLookup(vocabulary=np.array(["", "[UNK]", *words]), mask_token="")(x)
+    numbers = layers.IntegerLookup(vocabulary=[2, 3], num_oov_indices=2, name="numbers")(ids)
+    outputs = {
+        "text": _embedding(layers, len(words) + 2, "tokens")(text(x)),
+        "rows": _embedding(layers, len(words) + 2, "rows")(ids),
+        "back": layers.StringLookup(vocabulary=["p", "q"], invert=True, name="names")(numbers),
+    }
+    net = keras.Model({"x": x}, outputs)
+    net.export(str(path), verbose=False)
+    for name in ("model.keras", "model.h5"):
+        net.save(path.with_name(name))
 
 
 _KERAS_2 = """
@@ -203,6 +231,8 @@ def predict(folder, x):
         found = listed(session.run(fetches, {spec.inputs["x"].name: x}))
     loaded = tf.saved_model.load(str(folder))
     assert listed(loaded.signatures["serving_default"](x=tf.constant(x))) == found
+    if hasattr(loaded, "serve"):  # The endpoint of a Keras 3 export.
+        assert listed(loaded.serve({"x": tf.constant(x)})) == found
     return found
 
 
