@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from ...tensor import ConflictError, Operation
 from ...tensor.evaluation import Edit, evaluate
+from ...tensor.variables import shown_name
 from ..history.difference import differing_entries
 from ..history.paths import rows_between
 from ..history.revision import StoredRevision
@@ -60,7 +61,7 @@ def conflicts(branch: StoredRevision) -> dict[str, bool]:
 
 
 def plan_merge(main: StoredRevision, branch: StoredRevision, label: str, *, force: bool) -> Plan:
-    names = [name for name, has_changed in conflicts(branch).items() if has_changed]
+    names = sorted({shown_name(n) for n, has_changed in conflicts(branch).items() if has_changed})
     if names and not force:
         shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
         more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""

@@ -178,6 +178,45 @@ def test_push_carries_a_checkpoints_mutable_tables(stored, tmp_path):
     assert not diff(trained.snapshot(), model.snapshot())
 
 
+def test_a_branch_claims_a_table_with_its_rows(stored):
+    model = stored("keras3")
+    canary = model.branch("canary")
+    canary.insert("items", ["emmet"], [1])
+    add_item(model, b"dog", 4)  # The branch follows neither half of this.
+    assert canary.read(ROWS).shape == (4, 2)
+    assert canary.lookup("items", ["emmet", "dog"])[1].tolist() == [True, False]
+
+    add_item(canary, b"eel", 4)
+    assert model.lookup("names", [4])[0].tolist() == [b"dog"]
+    with pytest.raises(ConflictError, match="'items'") as conflict:
+        canary.merge()
+    assert ".varhouse" not in str(conflict.value)
+    canary.merge(force=True)
+    assert entries(model, "items") == {b"ant": 1, b"bee": 2, b"cat": 3, b"emmet": 1, b"eel": 4}
+
+
+def test_a_branch_that_only_wrote_rows_keeps_its_vocabulary(stored):
+    model = stored("keras3")
+    canary = model.branch("canary")
+    canary.mul(ROWS, 2, indices=[1])
+    add_item(model, b"dog", 4)
+    assert not canary.lookup("items", "dog")[1]
+    canary.merge(force=True)
+    assert (len(entries(model, "items")), len(model.read(ROWS))) == (3, 4)
+
+
+def test_a_commit_stores_only_what_it_touches(stored):
+    model = stored("mutable")
+    for name in ("scalars", "dense"):
+        model.insert(name, [f"key-{n}" for n in range(2000)], list(range(2000)))
+        since = model.snapshot().revision
+        with model.transaction() as t:
+            t.insert(name, ["new"], [1])
+            t.remove(name, ["key-3", "key-5"])
+        for change in model.changes(since).changes:
+            assert (change.delta.values if change.delta else change.value).size <= 4
+
+
 def test_routes(served, server):
     model = served("keras3")
     path = f"/v1/models/{model.name}"
@@ -197,7 +236,7 @@ def test_routes(served, server):
     assert found == at | {"values": [3, 0], "found": [True, False]}
     assert server.request("GET", f"{path}/tables/nothing").status == 404
     assert server.request("POST", f"{path}:lookup", json=asked | {"keys": [1]}).status == 400
-    for route in ("variables", "revisions"):
+    for route in ("variables", "revisions", "diff"):
         assert b".varhouse/tables" not in server.request("GET", f"{path}/{route}").data
 
 

@@ -17,6 +17,7 @@ ASKED = [*MORE, "unknown", "other"]
         ("keras3", MORE),
         ("keras3", ("bee",)),
         ("keras3_layers", MORE),
+        ("saved_again", MORE),
         ("buckets", MORE),
         ("estimator", MORE),
         ("estimator_with_resources", MORE),
