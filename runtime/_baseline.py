@@ -14,7 +14,7 @@ from ..tensor.replacing import Problem, frozen_copies, refuse
 from ..tensor.tables.comparison import table_operations
 from ..tensor.tables.layout import Entries, Table
 from ..tensor.tables.view import contents_of
-from ._push import Match, claim
+from ._push import Match, claim, claim_table
 
 
 @dataclass
@@ -125,8 +125,8 @@ class Baseline:
     def claims(self) -> list[Operation]:
         """Writes that change nothing, which make a branch stop following its main line."""
         return [
-            claim(name, DType.of(variable.value.dtype))
-            for name, variable in self._variables.items()
+            *(claim(name, DType.of(known.value.dtype)) for name, known in self._variables.items()),
+            *(claim_table(name, known.entries) for name, known in self._tables.items()),
         ]
 
     def advance(self, step: Step) -> None:

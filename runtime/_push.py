@@ -11,6 +11,7 @@ from ..tensor.pairing import Pairing, pair
 from ..tensor.replacing import frozen_copies, graph_misfits, misfits, refuse, warn_of_unread
 from ..tensor.source import Progress
 from ..tensor.tables.comparison import table_operations
+from ..tensor.tables.layout import Entries
 from ..tensor.tables.pairing import TablePairing, pair_tables
 
 
@@ -62,6 +63,10 @@ def claim(name: str, dtype: DType) -> Operation:
     return Operation("assign", name, np.empty(0, dtype.numpy), elements=np.empty(0, int))
 
 
+def claim_table(name: str, entries: Entries) -> Operation:
+    return Operation("remove", name, keys=entries.keys[:0])
+
+
 def plan_push(
     source: Source,
     target: Source,
@@ -92,7 +97,7 @@ def plan_push(
         entries = old.read()
         operations += table_operations(old.table.name, entries, new.read())
         if claiming:
-            operations.append(Operation("remove", old.table.name, keys=entries[0][:0]))
+            operations.append(claim_table(old.table.name, entries))
     if claiming:
         equal = (info for _, info in match.variables if info.name not in changed)
         operations += [claim(info.name, info.dtype) for info in equal if not info.read_only]

@@ -37,10 +37,16 @@ Plan = dict[str, Step]
 def plan_commit(parent: StoredRevision, operations: Sequence[Operation], limit: int) -> Plan:
     edits = evaluate(parent, operations, limit)
     plan = {name: Step(edit or "removed") for name, edit in edits.items()}
-    if parent.position.line != MAIN and plan.keys() - parent.claims.keys():
-        # Ids go with their rows, so a branch claims a table and what it indexes together.
-        plan = dict.fromkeys(sorted(parent.tables.claimed_with(plan)), Step("unchanged")) | plan
-    return plan
+    if parent.position.line == MAIN:
+        return plan
+    # A table that is written to is claimed even if none of its entries changes.
+    tables = (operation.name for operation in operations if operation.keys is not None)
+    written = plan.keys() | {parent.tables.declared[name].hidden("state") for name in tables}
+    if written <= parent.claims.keys():
+        return plan
+    # Ids go with their rows, so a branch claims a table and what it indexes together.
+    claimed = written | parent.tables.claimed_with(written)
+    return dict.fromkeys(sorted(claimed), Step("unchanged")) | plan
 
 
 def plan_revert(parent: StoredRevision, target: StoredRevision) -> Plan:

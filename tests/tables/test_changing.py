@@ -240,11 +240,12 @@ def test_routes(served, server):
         assert b".varhouse/tables" not in server.request("GET", f"{path}/{route}").data
 
 
-def test_a_push_to_a_branch_claims_the_tables_that_it_leaves_as_they_are(served, built):
+@pytest.mark.parametrize("way", ["push", "publish"])
+def test_a_push_to_a_branch_claims_the_tables_that_it_leaves_as_they_are(served, built, way):
     model = served("mutable")
     branch = model.branch("b")
     with loader.open(built("mutable")) as source:
-        branch.push(source)
+        (branch.push if way == "push" else branch.publisher().publish)(source)
     for name in ("scalars", "dense"):
         model.insert(name, keys=[b"new"], values=[1])
         assert model.lookup(name, [b"new"])[1].all()
