@@ -91,6 +91,15 @@ def scratch():
         yield Path(folder)
 
 
+def run_parts(**parts):
+    """Run the parts that the command line names, or else all. Each gets a scratch folder."""
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"there is no part {min(unknown)!r}; choose among {', '.join(parts)}")
+    for name in sys.argv[1:] or parts:
+        with scratch() as folder:
+            parts[name](folder)
+
+
 @contextmanager
 def listening(*command, **options):
     """Run a server, with a free port for `{port}`. Yields the process, with `port` and `url`."""

@@ -1,4 +1,7 @@
-"""Prediction throughput beside a plain FastAPI route, and how soon and calmly updates arrive."""
+"""Prediction throughput beside a plain FastAPI route, and how soon and calmly updates arrive.
+
+Usage: python benchmarks/predictions.py [throughput] [effect] [latency]
+"""
 
 import itertools
 import json
@@ -12,6 +15,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from statistics import median
 
 import harness
@@ -22,6 +26,7 @@ from varhouse import loader
 from varhouse.client import Client
 
 ROWS, WIDTH, ITEMS = 1 << 20, 64, [3, 17, 42, 999]
+REQUESTS = 2000
 FIRST_RELEASE = "dd2123b"
 
 
@@ -86,15 +91,15 @@ def throughput(folder):
         first_release(folder) as first,
     ):
         contenders = {
-            "varhouse": lambda: load(ours.port, 16, 4000),
-            "plain FastAPI route": lambda: load(plain.port, 16, 4000),
-            "the first release": lambda: load(first.port, 16, 4000),
+            "varhouse": lambda: load(ours.port, 16, REQUESTS),
+            "plain FastAPI route": lambda: load(plain.port, 16, REQUESTS),
+            "the first release": lambda: load(first.port, 16, REQUESTS),
         }
-        contenders["varhouse, 160 clients"] = lambda: load(ours.port, 160, 4000)
+        contenders["varhouse, 160 clients"] = lambda: load(ours.port, 160, REQUESTS)
         seconds = race(contenders, rounds=7, check=check)
     work = "Predict on a small model, 16 clients"
     targets = {"plain FastAPI route": 1.5, "the first release": 0.9}
-    report(work, seconds, targets, show=lambda took: f"{4000 / took:.0f}/s")
+    report(work, seconds, targets, show=lambda took: f"{REQUESTS / took:.0f}/s")
 
 
 def table_model():
@@ -113,10 +118,10 @@ def update(random):
     return random.choice(ROWS, 1000, replace=False), random.random((1000, WIDTH), np.float32)
 
 
-def time_to_effect(folder, module, model):
+def time_to_effect(folder, module, server):
     import tensorflow as tf
 
-    random = np.random.default_rng(1)
+    random, model = np.random.default_rng(1), Client(server.url).model("m")
 
     def committed():
         rows, values = update(random)
@@ -167,7 +172,7 @@ def beside(work, *arguments):
     process.join()
 
 
-def latency(folder, server):
+def latency(folder, module, server):
     archive = folder / "other.tar"
     loader.save({f"w{n}": random_floats(n, 2048, 2048) for n in range(16)}, archive)
     settings = {
@@ -188,18 +193,20 @@ def latency(folder, server):
     report("Prediction latency of one client, 99th percentile (aim: within 2x)", tails)
 
 
-def main():
+def on_table(measure, folder):
     import tensorflow as tf
 
-    harness.versions("tensorflow", "fastapi")
-    with harness.scratch() as folder:
-        throughput(folder)
-        module = table_model()
-        tf.saved_model.save(module, folder / "m", module.serve)
-        with harness.serve(folder / "store", folder / "m") as server, Client(server.url) as client:
-            time_to_effect(folder, module, client.model("m"))
-            latency(folder, server)
+    module = table_model()
+    tf.saved_model.save(module, folder / "m", module.serve)
+    with harness.serve(folder / "store", folder / "m") as server, Client(server.url) as client:
+        client.model("m").predict({"item": ITEMS})
+        measure(folder, module, server)
 
 
 if __name__ == "__main__":
-    main()
+    harness.versions("tensorflow", "fastapi")
+    harness.run_parts(
+        throughput=throughput,
+        effect=partial(on_table, time_to_effect),
+        latency=partial(on_table, latency),
+    )

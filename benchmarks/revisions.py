@@ -1,24 +1,28 @@
 """What it costs to predict with other weights: on branches, on labels, and from a large table.
 
-An argument sets the table's size in GB, and a second a cap on the server's private memory.
+Usage: python benchmarks/revisions.py [labels] [branches] [table] [capped]
+
+`capped` needs 11 GB of disk. It limits the server's private memory by RLIMIT_DATA.
 """
 
 import random
 import resource
-import sys
-import time
+from dataclasses import replace
+from functools import partial
 from statistics import median
 
 import harness
 import numpy as np
 from harness import MIB, memory, race, report
+from large_table import WIDTH, Numbered
 from predictions import ITEMS, load
 
 from varhouse import loader
 from varhouse.client import Client
 from varhouse.storage import Store
+from varhouse.tensor.variables import Variables
 
-BRANCHES, LABELS, WIDTH = 1000, 10, 64
+BRANCHES, LABELS, UPDATED_ROWS, REQUESTS = 1000, 10, 50_000, 2000
 
 
 def branches(server, client):
@@ -26,7 +30,7 @@ def branches(server, client):
     main = model.predict({"item": ITEMS})["score"]
     head = model.read("head/kernel")
     model.branch("warm").assign("head/kernel", head * 2)
-    load(server.port, 16, 4000, ["m", "m/labels/warm"])
+    load(server.port, 16, REQUESTS, ["m", "m/labels/warm"])
     before = memory("RssAnon", server.pid)
     for number in range(BRANCHES):
         model.branch(f"t{number}").assign("head/kernel", head * (number + 2))
@@ -37,12 +41,12 @@ def branches(server, client):
         assert np.array_equal(result[1], main) == (name == "main line"), name
 
     contenders = {
-        f"{BRANCHES:,} branches": lambda: load(server.port, 16, 4000, tenants),
-        "main line": lambda: load(server.port, 16, 4000),
+        f"{BRANCHES:,} branches": lambda: load(server.port, 16, REQUESTS, tenants),
+        "main line": lambda: load(server.port, 16, REQUESTS),
     }
     seconds = race(contenders, rounds=7, check=check)
     work = "Predict on branches with their own heads, 16 clients"
-    report(work, seconds, {"main line": 0.8}, show=lambda took: f"{4000 / took:.0f}/s")
+    report(work, seconds, {"main line": 0.8}, show=lambda took: f"{REQUESTS / took:.0f}/s")
     each = (memory("RssAnon", server.pid) - before) / BRANCHES - head.nbytes
     print(f"  private memory for each, beyond its values: {each / 1000:.1f} KB (aim: under 100)")
 
@@ -59,71 +63,83 @@ def label_moves(server, client):
     report("Predict on a label that has just moved (aim: within 5x)", seconds)
 
 
-def save_table_model(folder, rows):
-    """The model is built with one row, and gets its table from a mapped file."""
+class Lengthened(Numbered):
+    """A SavedModel whose table has one row, with a table of `rows` that is made as it is read."""
+
+    def __init__(self, model, rows):
+        self._variables = Variables([replace(model.variables["table"], shape=(rows, WIDTH))])
+        self._model, self.format, self.tags = model, model.format, model.tags
+
+    @property
+    def signatures(self):
+        return self._model.signatures
+
+    @property
+    def attachments(self):
+        return self._model.attachments
+
+
+def store_table_model(folder, rows):
     import tensorflow as tf
 
     module = tf.Module()
-    module.table = tf.Variable(tf.zeros([1, WIDTH]), shape=[None, WIDTH], name="table")
+    module.table = tf.Variable(tf.zeros([1, WIDTH], tf.int32), shape=[None, WIDTH], name="table")
     module.serve = tf.function(
         lambda item: {"score": tf.reduce_max(tf.gather(module.table, item), 1)},
         input_signature=[tf.TensorSpec([None], tf.int64)],
     )
     tf.saved_model.save(module, folder / "one_row", module.serve)
-    table = np.lib.format.open_memmap(folder / "table.npy", "w+", np.float32, (rows, WIDTH))
-    with loader.open(folder / "one_row") as source:
-        loader.save(source, folder / "large", set={"table": table})
-    with Store.open(folder / "large_store") as store:
-        store.model("m").add_version(folder / "large")
+    with loader.open(folder / "one_row") as model, Store.open(folder / "store") as store:
+        store.model("m").add_version(Lengthened(model, rows))
 
 
-def large_table(folder, gigabytes, cap):
-    rows = int(gigabytes * 1e9) // (4 * WIDTH)
-    save_table_model(folder, rows)
+def large_table(folder, gigabytes, updates, cap=None):
+    """Each label is asked after every update. The updates to 1 GB make it two new bases."""
+    rows, generator = int(gigabytes * 1e9) // (4 * WIDTH), np.random.default_rng(0)
+    store_table_model(folder, rows)
+    capped = partial(resource.setrlimit, resource.RLIMIT_DATA, (cap, cap)) if cap else None
     with (
-        harness.serve(folder / "large_store", f"small={harness.RECOMMENDER}") as server,
+        harness.serve(folder / "store", preexec_fn=capped) as server,
         Client(server.url) as client,
     ):
-        if cap:
-            resource.prlimit(server.pid, resource.RLIMIT_DATA, (int(cap * 1e9),) * 2)
-        with harness.serve(folder / "bare", f"small={harness.RECOMMENDER}") as bare:
-            Client(bare.url).model("small").predict({"item": ITEMS})
-            own = memory("RssAnon", bare.pid)
-        model, generator, peak = client.model("m"), np.random.default_rng(0), 0
-        pinned = {}
-        start = time.perf_counter()
-        for step in range(1, 201):
-            changed = np.union1d(generator.integers(rows, size=1000), [0])
-            revision = model.assign("table", step, indices=changed)
-            assert (model.predict({"item": changed})["score"] == step).all()
-            if step % (200 // LABELS) == 0:
-                pinned[f"l{step}"] = step
+        model, asked = client.model("m"), generator.integers(rows, size=1000)
+        expected, pinned = asked.copy(), {}
+        assert np.array_equal(model.predict({"item": asked})["score"], expected)
+        own = peak = memory("RssAnon", server.pid)
+        for step in range(1, updates + 1):
+            changed = np.union1d(generator.integers(rows, size=UPDATED_ROWS), asked[step])
+            revision = model.add("table", 1, indices=changed)
+            expected = expected + np.isin(asked, changed)
+            if step % (updates // LABELS) == 1:
                 model.set_label(f"l{step}", revision=revision)
-            for label, value in pinned.items():
-                assert client.model("m", label=label).predict({"item": [0]})["score"] == value
+                pinned[f"l{step}"] = expected
+            for label, scores in {None: expected, **pinned}.items():
+                found = client.model("m", label=label).predict({"item": asked})["score"]
+                assert np.array_equal(found, scores), label
             peak = max(peak, memory("RssAnon", server.pid))
-        took = time.perf_counter() - start
     share = (peak - own) / (rows * WIDTH * 4)
-    print(
-        f"\nA {gigabytes:g} GB table under 200 updates, with {LABELS} pinned labels ({took:.0f} s)"
-    )
-    print(f"  private memory {peak / MIB:.0f} MiB, and {own / MIB:.0f} MiB without the table")
-    print(f"  that is {share:.1%} of the table (aim: under 25%)")
+    print(f"\nA {gigabytes:g} GB table predicts, with {len(pinned)} pinned labels,", end=" ")
+    print(f"under {updates} updates of {UPDATED_ROWS:,} rows")
+    if cap:
+        print(f"  with private memory capped at {cap / 1e9:g} GB")
+    print(f"  private memory {own / MIB:.0f} MiB at first, and at most {peak / MIB:.0f} MiB")
+    verdict = "met" if share < 0.25 else "MISSED"
+    print(f"  it grew by {share:.1%} of the table  target under 25%: {verdict}")
 
 
-def main():
-    gigabytes, cap = (*map(float, sys.argv[1:]), None, None)[:2]
-    harness.versions("tensorflow")
-    with harness.scratch() as folder:
-        if not gigabytes:
-            with (
-                harness.serve(folder / "store", f"m={harness.RECOMMENDER}") as server,
-                Client(server.url) as client,
-            ):
-                label_moves(server, client)
-                branches(server, client)
-        large_table(folder, gigabytes or 1, cap)
+def on_recommender(measure, folder):
+    with (
+        harness.serve(folder / "store", f"m={harness.RECOMMENDER}") as server,
+        Client(server.url) as client,
+    ):
+        measure(server, client)
 
 
 if __name__ == "__main__":
-    main()
+    harness.versions("tensorflow")
+    harness.run_parts(
+        labels=partial(on_recommender, label_moves),
+        branches=partial(on_recommender, branches),
+        table=partial(large_table, gigabytes=1, updates=100),
+        capped=partial(large_table, gigabytes=10, updates=50, cap=2 * 10**9),
+    )
