@@ -34,6 +34,7 @@ class Journal:
         self.line, self._cell, self._dtype, self._memory = line, cell, dtype, memory
         self._appending = threading.Lock()
         self._count = 0
+        self._cell_count = 0  # Of the longest value, which may have shrunk since.
         # The slots lie in segments, so that growing copies nothing. `_starts` ends with their sum.
         self._segments: list[Array] = []
         self._starts = np.zeros(1, np.int64)
@@ -44,11 +45,15 @@ class Journal:
 
     def append(self, count: int, cells: Array, values: Array, cell_count: int) -> bool:
         """Write distinct cells of a tensor that has `cell_count`, if `count` is still the end."""
-        with self._appending:
+        # Whoever holds the lock is taking the end, or was when this process was forked.
+        if not self._appending.acquire(blocking=False):
+            return False
+        try:
             if count != self._count:
                 return False
             stop = count + len(cells)
-            self._make_room(stop, cell_count)
+            self._cell_count = max(self._cell_count, cell_count)
+            self._make_room(stop, self._cell_count)
             self._store(count, values)
             self._cell_of[count:stop] = cells
             self._previous[count:stop] = self._last_slots(cells)
@@ -59,6 +64,8 @@ class Journal:
                 self._last[cells] = np.arange(count + 1, stop + 1)
             self._count = stop
             return True
+        finally:
+            self._appending.release()
 
     def slots(self, count: int, cells: Array) -> Array:
         """Where the value with `count` slots has each cell, or -1."""

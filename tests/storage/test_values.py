@@ -41,6 +41,21 @@ def test_a_tree_of_deltas_agrees_with_plain_arrays(tmp_path, monkeypatch, row, b
         assert_same(found.span(7, 2000, Purpose.READ), expected.reshape(-1)[7:2000])
 
 
+def test_a_value_that_has_shrunk_takes_many_more_updates(tmp_path):
+    """Its journal still has the rows that were dropped, when it changes its kind of index."""
+    expected = np.zeros((20_000, 16), np.float32)
+    with Store.open(tmp_path) as store:
+        model = store.model("m")
+        model.add_version({"t": expected})
+        longer = model.append("t", np.ones((2, 16), np.float32))
+        model.revert(1)
+        for start in range(0, 1200, 200):
+            model.add("t", 1, indices=range(start, start + 200))
+        expected[:1200] = 1
+        assert_same(model.read("t"), expected)
+        assert model.read("t", indices=[20_001], revision=longer).all()
+
+
 def spoil_last_row(folder):
     (path,) = (folder / "values").iterdir()
     with path.open("r+b") as file:
