@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -13,6 +13,7 @@ from ..tensor.dtypes import Array
 from ..tensor.records import info_from_json, signatures_from_json
 from ..tensor.selection import Selection
 from ..tensor.source import piece_length
+from ..tensor.threads import cached_property
 from ..tensor.variables import Variables
 from ..wire.binary import raw_spec
 from ._at import At

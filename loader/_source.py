@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +24,7 @@ from ..tensor.selection import WHOLE, Selection
 from ..tensor.source import piece_length
 from ..tensor.tables.layout import Table
 from ..tensor.tables.view import Tables
+from ..tensor.threads import cached_property
 from ..tensor.variables import Role, Variables
 from ._stored import Cursor, Stored
 from .described import DescribedSource

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from ..loader.tensorflow.restore_op import RestoreTarget
 from ..tensor import DType, InvalidArgumentError, MismatchError, TensorSpec
 from ..tensor.dtypes import Array
+from ..tensor.threads import cached_property
 from ..tensor.values import to_array
 
 Tensors = dict[str, Array]

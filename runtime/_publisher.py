@@ -1,6 +1,5 @@
 """Keep a model equal to a trainer's weights, by sending only what changed."""
 
-import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from ..loader.live import source_of
 from ..tensor import (
     ConflictError,
     DeadlineExceededError,
+    FailedPreconditionError,
     ResourceExhaustedError,
     Source,
     UnavailableError,
@@ -21,6 +21,7 @@ from ..tensor.choice import Choice
 from ..tensor.notices import some_of
 from ..tensor.pairing import Pairing, pair
 from ..tensor.replacing import warn_of_unread
+from ..tensor.threads import ProcessLock
 from ._baseline import Baseline, Step
 from ._push import checked_match
 
@@ -49,7 +50,7 @@ class Publisher:
         self, model: "Model", with_version: Callable[[int], "Model"], choice: Choice
     ) -> None:
         self._model, self._with_version, self._choice = model, with_version, choice
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._version: int | None = None
         self._baseline: Baseline | None = None
         self._has_claimed = False
@@ -64,6 +65,10 @@ class Publisher:
         `weights` is anything that `Model.push` takes, and must not change during the call. If the
         server cannot be reached, that error is raised, and the next call makes up for it.
         """
+        if self._lock.was_held_at_fork:
+            raise FailedPreconditionError(
+                "this process was forked during a publish; make a new publisher here"
+            )
         source = source_of(weights)
         with self._lock:
             self._stay_on_version()

@@ -9,6 +9,7 @@ import numpy as np
 from ._errors import InvalidArgumentError
 from .dtypes import Array, DType
 from .spec import MAX_RANK, Shape, format_shape
+from .threads import is_forked
 
 Buffer = bytes | bytearray | memoryview
 
@@ -82,7 +83,8 @@ class Hasher:
     def __init__(self, dtype: DType | None = None, shape: Shape = (), size: int = 0) -> None:
         from blake3 import blake3
 
-        self._hash = blake3(max_threads=blake3.AUTO if size >= _THREADED_HASH else 1)
+        is_threaded = size >= _THREADED_HASH and not is_forked()
+        self._hash = blake3(max_threads=blake3.AUTO if is_threaded else 1)
         # Last, not first: a prefix would shift the data off BLAKE3's chunk boundaries.
         self._suffix = f"{dtype}{format_shape(shape)}".encode() if dtype else b""
 

@@ -1,13 +1,14 @@
 """The one table of data types, with each type's spelling in the systems we exchange with."""
 
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Literal, cast, get_args
 
 import numpy as np
 import numpy.typing as npt
 
 from ._errors import InvalidArgumentError
+from .threads import cached_property
 
 Array = npt.NDArray[Any]
 Kind = Literal["bool", "int", "float", "complex", "quantized", "string", "opaque"]

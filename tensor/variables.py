@@ -5,7 +5,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -13,6 +12,7 @@ from ._errors import InvalidArgumentError, NotFoundError
 from .dtypes import DType
 from .identity import Identity
 from .spec import PartialShape, Shape, TensorSpec
+from .threads import cached_property
 
 Role = Literal["weight", "optimizer", "other"]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from ...tensor import Source, VariableInfo
 from ...tensor.buffers import read_only
@@ -13,6 +12,7 @@ from ...tensor.source import about
 from ...tensor.tables.comparison import table_operations
 from ...tensor.tables.layout import Entries, Table
 from ...tensor.tables.view import Tables
+from ...tensor.threads import cached_property
 from ...tensor.variables import Variables
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from ...tensor import DType
 from ...tensor.buffers import digest
 from ...tensor.dtypes import Array
 from ...tensor.spec import Shape, format_shape
+from ...tensor.threads import cached_property
 from .dataflow import Op
 from .schema import Message
 from .tensor_proto import known_dtype, known_shape, proto_chunks

@@ -1,11 +1,11 @@
 """The part of a source's graph that its signatures and initializers use, with readable names."""
 
 import re
-from functools import cached_property
 
 from ...tensor import Source
 from ...tensor.buffers import Hasher
 from ...tensor.graph import GraphDifference
+from ...tensor.threads import cached_property
 from . import startup
 from ._constants import Constant
 from .dataflow import ASSET, Dataflow, Op, reach

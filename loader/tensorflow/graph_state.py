@@ -5,12 +5,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from ...tensor import Attachment, DataLossError, Source
 from ...tensor.graph import GraphDifference, GraphState
 from ...tensor.tables.layout import Layout
+from ...tensor.threads import cached_property
 from ..files import contents
 from ._comparison import Comparison
 from ._copies import constant_copies

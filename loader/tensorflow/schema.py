@@ -4,7 +4,6 @@ Generated `_pb2` modules would demand a runtime as new as their compiler, which 
 the one that TensorFlow pins. A descriptor set loads on any.
 """
 
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from google.protobuf.message import DecodeError
 from ...tensor import DataLossError
 from ...tensor.buffers import Buffer
 from ...tensor.spec import PartialShape
+from ...tensor.threads import cached_property
 
 Message = Any
 

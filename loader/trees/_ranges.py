@@ -4,7 +4,6 @@ A listing touches a few scattered headers, so a read on its own fetches little. 
 one another fetch more and more ahead. A long range is fetched in parts, side by side.
 """
 
-import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...tensor.buffers import Buffer, aligned_empty
+from ...tensor.threads import ProcessLock
 from ._remote import Entry, RemotePath
 
 _LEAST_BYTES = 8 << 10
@@ -39,7 +39,7 @@ class RangeReader:
 
     def __init__(self) -> None:
         self._kept: deque[_Range] = deque(maxlen=_KEPT_RANGES)
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
 
     def read(self, path: RemotePath, entry: Entry, offset: int, size: int) -> memoryview:
         """Bytes that the file has, in aligned memory of their own."""

@@ -1,6 +1,5 @@
 """Find keys in a variable that lists them, at any revision, without reading all of it."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..dtypes import Array
+from ..threads import ProcessLock
 
 _STATES_KEPT = 100_000
 _STALE_HINTS = 100_000  # So many are tolerated, besides one for each key.
@@ -60,7 +60,7 @@ class KeyIndex:
 
     def __init__(self) -> None:
         self._hints = _Hints()
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
 
     def slots(self, keys: Sequence[Any], among: KeyList) -> Array:
         """The slot of each key, or -1."""

@@ -1,10 +1,9 @@
 """A MutableHashTable: two variables that list its keys and its values, in no order."""
 
-from functools import cached_property
-
 import numpy as np
 
 from ..dtypes import Array
+from ..threads import cached_property
 from ._key_index import KeyList, digest_of
 from .contents import Contents, State, Write
 from .layout import Entries

@@ -3,12 +3,12 @@
 Each edited key has one slot for good: its key, its value, and whether it is present.
 """
 
-from functools import cached_property
 from itertools import repeat
 
 import numpy as np
 
 from ..dtypes import Array
+from ..threads import cached_property
 from ._key_index import KeyList, digest_of
 from .contents import Contents, State, Write
 from .layout import Entries

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..dtypes import Array, DType
 from ..source import Source
+from ..threads import cached_property
 from ..variables import VariableInfo
 from ._key_index import KeyList
 from .layout import Entries, Table

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ..dtypes import Array, DType
 from ..spec import Shape
+from ..threads import cached_property
 from ..variables import HIDDEN
 from ._key_index import KeyIndex
 

@@ -1,7 +1,6 @@
 """The tables of one Source."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 from .._errors import InvalidArgumentError, NotFoundError, UnimplementedError
@@ -9,6 +8,7 @@ from ..buffers import read_only
 from ..dtypes import Array, DType
 from ..source import Source, about
 from ..spec import format_shape
+from ..threads import cached_property
 from ..values import to_array
 from ..variables import shown_name, suggest
 from ._dense import DenseContents

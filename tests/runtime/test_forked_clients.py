@@ -2,11 +2,15 @@
 
 import multiprocessing
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from varhouse.tensor import FailedPreconditionError
+from varhouse.tensor.buffers import Hasher
 from varhouse.tensor.delta import SharedArray
+from varhouse.tensor.threads import cached_property
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -92,3 +96,57 @@ def test_a_load_in_flight_fails_in_the_child_and_can_be_asked_for_again(model, v
         assert (loading.result() == values["table"]).all()
         model.assign("step", 1)
         assert waiting.result(20) == 1
+
+
+def test_large_values_are_hashed_in_the_child_too():
+    def hashed():
+        return Hasher(size=4 << 20).update(bytes(4 << 20)).hexdigest()
+
+    def check():
+        assert hashed() == expected
+
+    expected = hashed()  # This starts BLAKE3's threads.
+    assert forked(check)()
+
+
+def test_a_property_that_another_thread_is_computing_holds_up_no_other():
+    class Lazy:
+        @cached_property
+        def value(self):
+            if self is stuck:
+                begun.set()
+                go_on.wait(30)
+            return 1
+
+    def check():
+        assert Lazy().value == 1
+
+    stuck, begun, go_on = Lazy(), threading.Event(), threading.Event()
+    threading.Thread(target=lambda: stuck.value).start()
+    assert begun.wait(30)
+    succeeded = forked(check)
+    go_on.set()
+    assert succeeded()
+
+
+def test_a_publisher_that_was_forked_in_mid_publish_refuses(model, monkeypatch):
+    halfway, go_on, commit = threading.Event(), threading.Event(), type(model).commit
+
+    def pausing(*arguments, **options):
+        halfway.set()
+        go_on.wait(30)
+        return commit(*arguments, **options)
+
+    def check():
+        with pytest.raises(FailedPreconditionError, match="new publisher"):
+            publisher.publish({"step": np.int64(6)})
+
+    publisher = model.publisher(only="step")
+    monkeypatch.setattr(type(model), "commit", pausing)
+    with ThreadPoolExecutor() as pool:
+        published = pool.submit(publisher.publish, {"step": np.int64(5)})
+        assert halfway.wait(30)
+        succeeded = forked(check)
+        go_on.set()
+        assert succeeded()
+    assert published.result() == 2
