@@ -28,6 +28,7 @@ KERNELS: dict[str, Callable[[Array, Array], Array]] = {
 }
 _ACCUMULATING = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
 _MOST_ROUNDS = 64  # A row that repeats more often is worked out by itself.
+_FEW_ROWS = 64  # Among these, a set finds repeats sooner than sorting does.
 
 
 def check_arithmetic(op: str, dtype: DType, update: Array) -> None:
@@ -42,8 +43,11 @@ def check_arithmetic(op: str, dtype: DType, update: Array) -> None:
 
 def update(op: str, target: Array, index: tuple[Any, ...], value: Array) -> None:
     """Apply `op` to `target[index]`, where `index` picks no element twice."""
+    if op == "assign":
+        target[index] = value
+        return
     with np.errstate(all="ignore"):
-        target[index] = value if op == "assign" else KERNELS[op](target[index], value)
+        target[index] = KERNELS[op](target[index], value)
 
 
 def scatter(op: str, target: Array, rows: Array, value: Array) -> None:
@@ -51,6 +55,9 @@ def scatter(op: str, target: Array, rows: Array, value: Array) -> None:
     rows = rows.reshape(-1)
     shape = rows.shape + target.shape[1:]
     value = value.reshape(shape) if value.ndim else np.broadcast_to(value, shape)
+    if len(rows) <= _FEW_ROWS and len(set(rows.tolist())) == len(rows):
+        update(op, target, (rows,), value)
+        return
     order = np.argsort(rows, kind="stable")
     ordered = rows[order]
     is_first = np.ones(len(rows), bool)

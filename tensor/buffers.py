@@ -21,8 +21,8 @@ def check_shape(shape: Shape) -> None:
     """Refuse a shape that no array can have."""
     if (
         len(shape) > MAX_RANK
-        or any(size < 0 for size in shape)
-        or math.prod(size for size in shape if size) >= 1 << 58
+        or min(shape, default=0) < 0
+        or math.prod(filter(None, shape)) >= 1 << 58
     ):
         raise InvalidArgumentError(
             f"{format_shape(shape[: MAX_RANK + 1])} is no tensor's shape: expected at most "

@@ -49,7 +49,7 @@ class Delta:
         """
         unit = row_length(shape)
         new = new.reshape(-1, unit)
-        index_type = np.dtype(np.uint32 if math.prod(shape) <= 1 << 32 else np.uint64)
+        index_type = _index_type(shape)
         row_bytes = element_bytes = 0
         changed_rows: list[Array] = [np.empty(0, np.intp)]
         masks: list[Array] = []
@@ -74,6 +74,11 @@ class Delta:
             return Delta(targets.astype(index_type), new.take(at, axis=0))
         row, column = np.nonzero(np.concatenate(masks))
         return Delta((targets[row] * unit + column).astype(index_type), new[at[row], column, None])
+
+    @staticmethod
+    def of_rows(rows: Array, values: Array, shape: Shape) -> "Delta":
+        """All of these ascending `rows` of a tensor of `shape`, whether they differ or not."""
+        return Delta(rows.astype(_index_type(shape)), values.reshape(len(rows), -1))
 
     @staticmethod
     def empty(dtype: DType) -> "Delta":
@@ -113,6 +118,15 @@ def distinct(ascending: Array) -> Array:
     is_first = np.ones(len(ascending), bool)
     np.not_equal(ascending[1:], ascending[:-1], out=is_first[1:])
     return ascending[is_first]
+
+
+def mostly_differ(old: Array, new: Array) -> bool:
+    """Whether over half of the elements of `new` have other bytes than those of `old`."""
+    return 2 * np.count_nonzero(_differences(old.reshape(-1), new)) > new.size
+
+
+def _index_type(shape: Shape) -> np.dtype[np.uint32 | np.uint64]:
+    return np.dtype(np.uint32 if math.prod(shape) <= 1 << 32 else np.uint64)
 
 
 def _differences(old: Array, new: Array) -> Array:

@@ -36,7 +36,8 @@ _NAMES_SUGGESTED_FOR = 5
 class Edit:
     """A variable's new state: all of its `value`, or only ascending `rows` of it.
 
-    With `rows`, `old` is what those held. Rows that were appended come last, and `old` lacks them.
+    With `rows`, `old` is what those held, if that had to be read. Rows that were appended come
+    last, and `old` lacks them.
     `owned` says that `value` is this edit's alone, so that it may be changed in place.
     """
 
@@ -79,6 +80,7 @@ class _Reach:
     shape: Shape
     rows: list[Array] = field(default_factory=list[Array])
     is_whole: bool = False
+    needs_old_values: bool = False
 
 
 class _Run:
@@ -110,12 +112,16 @@ class _Run:
             info, rows = variables[name], reach.rows[0]
             if len(reach.rows) > 1:
                 rows = distinct(np.sort(np.concatenate(reach.rows)))
-            old = self._source.read(name, indices=rows[: rows.searchsorted(info.shape[0])])
-            value = np.empty((len(rows), *info.shape[1:]), old.dtype)
-            value[: len(old)] = old
+            value, old = np.empty((len(rows), *info.shape[1:]), info.dtype.numpy), None
+            if reach.needs_old_values:
+                old = self._source.read(name, indices=rows[: rows.searchsorted(info.shape[0])])
+                value[: len(old)] = old
             self.edits[name] = Edit(info, value, rows, old, owned=True)
 
     def _extend(self, reach: _Reach, info: VariableInfo, operation: Operation) -> None:
+        assigns_rows = operation.op == "assign" and operation.indices is not None
+        if not assigns_rows and operation.op != "append":
+            reach.needs_old_values = True
         if reach.is_whole or not info.shape:
             reach.is_whole = True
         elif operation.op == "append" and operation.from_ is not None:
@@ -178,11 +184,7 @@ class _Run:
         if not lengths and self._table_plan is None:
             return
         for info, value, rows in self._tables().finish(lengths):
-            old = None
-            if rows is not None:
-                kept = rows[: rows.searchsorted(stored[info.name].shape[0])]
-                old = self._source.read(info.name, indices=kept)
-            self.edits[info.name] = Edit(info, value, rows, old)
+            self.edits[info.name] = Edit(info, value, rows)
 
     def _tables(self) -> TablePlan:
         if self._table_plan is None:

@@ -20,6 +20,8 @@ from .dtypes import Array, DType
 from .spec import MAX_RANK, Shape
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_AS_THEY_ARE = {np.dtype(name) for name in ("float32", "float64", "int32", "int64")}
+"""The usual dtypes, of which an array needs no look at all."""
 
 
 def is_typed(value: object) -> bool:
@@ -32,6 +34,8 @@ def to_array(value: Any, dtype: DType | None = None) -> Array:
     Numbers round to a float dtype. A fraction for an integer, or a value out of range, is
     refused. Complex numbers may be `[re, im]`, and bytes `{"b64": ...}`.
     """
+    if type(value) is np.ndarray and value.dtype in _AS_THEY_ARE:
+        return value
     if is_typed(value):
         return _typed(value)
     if dtype is None:

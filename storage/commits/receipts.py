@@ -1,7 +1,8 @@
 """Idempotency keys: a repeated request gets the first one's answer, and changes nothing."""
 
 import sys
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,11 @@ class Receipt:
     @staticmethod
     def of(address: Address, key: str, *request: object) -> "Receipt":
         check_text("an idempotency key", key, _MAX_KEY)
-        with np.printoptions(threshold=sys.maxsize):  # Of arrays within lists.
-            text = ascii((astuple(address), request))
+        described = (address.model, address.version, address.label), request
+        text = ascii(described)
+        if "..." in text:  # numpy cuts short an array within a list.
+            with np.printoptions(threshold=sys.maxsize):
+                text = ascii(described)
         return Receipt(address.model, key, Hasher().update(text.encode()).hexdigest())
 
     @staticmethod
@@ -77,14 +81,19 @@ class Receipt:
         return vars(self) | result._asdict() | {"time": time}
 
 
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # numpy works it out anew each time.
+
+
 def _summary(operation: Operation) -> list[object]:
     """An operation in few bytes. A CRC will do: it only has to notice a key's accidental reuse."""
     fields: list[object] = []
     for place, (name, value) in enumerate(vars(operation).items()):
-        if is_typed(value) and not isinstance(value, type):
+        if value is not None and is_typed(value) and not isinstance(value, type):
             with about(operation.name):
                 array = to_array(value)
-            value = array.dtype.name, array.shape, crc32.iscsi(to_buffer(array))
+            value = _name_of(array.dtype), array.shape, crc32.iscsi(to_buffer(array))
         if place < _FIELDS_OF_FORMAT_1:
             fields.append(value)
         elif value is not None:

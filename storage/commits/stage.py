@@ -8,7 +8,7 @@ import numpy as np
 
 from ...tensor import DataLossError, VariableInfo
 from ...tensor.buffers import Buffer, Hasher
-from ...tensor.delta import Delta
+from ...tensor.delta import Delta, mostly_differ
 from ...tensor.dtypes import Array
 from ...tensor.evaluation import Edit
 from ...tensor.source import piece_length
@@ -23,7 +23,7 @@ from .plans import Link, Step
 
 _INLINE_DELTA = 4 << 20
 _WHOLE_DELTA_SHARE = 1 / 4  # A whole assignment that changes more is stored whole.
-_SAMPLED_FROM, _SAMPLES = 1 << 20, 64
+_SAMPLED_FROM, _SAMPLES, _SAMPLED_ROWS = 1 << 20, 64, 16
 
 
 class Staged(NamedTuple):
@@ -60,29 +60,21 @@ class Stager:
         if isinstance(change, Link):
             return self._link(entry, change.target, old)
         if isinstance(change, Edit):
-            entry = replace(entry, info=change.info)
             delta = self._delta(old, change) if old else None
             if not old or not delta:
-                return self._whole(entry, change.value, old)
+                return self._whole(replace(entry, info=change.info), change.value, old)
             if len(delta.indices) or old.info != change.info:
-                return self._with_delta(entry, delta, old)
+                return self._with_delta(entry, change.info, delta, old)
         elif change == "removed" or not old:
             return Staged(entry) if old or is_new_claim else None
         if not is_new_claim:
             return None
-        return self._with_delta(replace(entry, info=old.info), Delta.empty(old.variable.dtype), old)
+        return self._with_delta(entry, old.variable, Delta.empty(old.variable.dtype), old)
 
     def _delta(self, old: LogEntry, edit: Edit) -> Delta | None:
         info, before = edit.info, old.variable
-        if edit.old is not None:
-            flat = edit.old.reshape(-1)
-            return Delta.between(
-                lambda start, stop: flat[start:stop],
-                flat.size,
-                edit.value,
-                info.shape,
-                rows=edit.rows,
-            )
+        if edit.rows is not None:
+            return self._row_delta(old, edit, edit.rows)
         if not _differs_only_in_length(before, info):
             return None
         try:
@@ -99,17 +91,37 @@ class Stager:
         except DataLossError:
             return None  # Assigning a damaged variable is how it gets repaired.
 
-    def _with_delta(self, entry: LogEntry, delta: Delta, old: LogEntry) -> Staged:
-        before = self._parent.state(old)
+    def _row_delta(self, old: LogEntry, edit: Edit, rows: Array) -> Delta | None:
+        def held(some: Array) -> Array:
+            return self._parent.derive(old, lambda state: state.value.rows(some, Purpose.REUSE))
+
+        before, shape = edit.old, edit.info.shape
+        if before is None:
+            kept = rows[: rows.searchsorted(old.variable.shape[0])]
+            # Reading a row means verifying its block, which costs more than writing it.
+            if len(kept) > 2 * _SAMPLED_ROWS and edit.value.size:
+                sample = np.linspace(0, len(kept) - 1, _SAMPLED_ROWS, dtype=np.intp)
+                if mostly_differ(held(kept[sample]), edit.value[sample]):
+                    return Delta.of_rows(rows, edit.value, shape)
+            before = held(kept)
+        flat = before.reshape(-1)
+        return Delta.between(
+            lambda start, stop: flat[start:stop], flat.size, edit.value, shape, rows=rows
+        )
+
+    def _with_delta(
+        self, entry: LogEntry, info: VariableInfo, delta: Delta, old: LogEntry
+    ) -> Staged:
         if self._finite_only:
+            before = self._parent.state(old)
             places = delta.indices.astype(np.int64)[:, None] * delta.unit + np.arange(delta.unit)
-            require_finite(entry.variable, delta.values.ravel(), places.ravel(), before.value)
+            require_finite(info, delta.values.ravel(), places.ravel(), before.value)
         data = delta.encode()
         if len(data) > _INLINE_DELTA:
             blob, data = self._lease.put([data], len(data)), None
         else:
             blob = Blob(Hasher().update(data).hexdigest(), len(data))
-        entry = replace(entry, kind="delta", parent=old.revision, delta=blob)
+        entry = replace(entry, kind="delta", info=info, parent=old.revision, delta=blob)
         state = self._parent.derive(old, lambda parent: parent.after(entry, delta))
         if state.wants_base and max(state.base_size, state.value.nbytes) <= INLINE_VALUE:
             return self._with_base(entry, state.value.pieces(Purpose.REUSE))._replace(
@@ -165,6 +177,4 @@ def _is_mostly_new(old: Value, new: Array) -> bool:
     if size < _SAMPLED_FROM or not new.flags.c_contiguous:
         return False
     places = np.sort(np.random.default_rng(0).integers(size, size=_SAMPLES))
-    before, sample = old.elements(places, Purpose.READ), new.reshape(-1)[places]
-    delta = Delta.between(lambda start, stop: before[start:stop], _SAMPLES, sample, sample.shape)
-    return delta is None or len(delta.indices) > _SAMPLES // 2
+    return mostly_differ(old.elements(places, Purpose.READ), new.reshape(-1)[places])

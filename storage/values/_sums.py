@@ -13,6 +13,7 @@ from fastcrc import crc32
 
 from ...tensor import DataLossError
 from ...tensor.buffers import Buffer
+from ...tensor.delta import distinct
 from ...tensor.dtypes import Array
 
 BLOCK = 4096
@@ -104,7 +105,7 @@ class Blocks:
         if purpose is not Purpose.REUSE:
             blocks = blocks[~self._is_verified[blocks]]
         if len(blocks):
-            self._verify(np.unique(blocks), purpose)
+            self._verify(distinct(np.sort(blocks)), purpose)
 
     def _verify(self, blocks: Array, purpose: Purpose) -> None:
         if purpose is Purpose.PEEK and len(blocks) > _PEEKED_BLOCKS:

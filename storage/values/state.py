@@ -1,6 +1,6 @@
 """A variable's value at one entry of the log, and what it would cost to replay."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...tensor.delta import Delta
 from ..catalog.changes import LogEntry
@@ -44,12 +44,12 @@ class State:
             value, copied = value.after(delta, entry.variable.shape, entry.line)
         size = entry.delta.size if entry.delta else 0
         cost = self.cost + max(LEAST_DELTA_COST, size, copied // _COPYING_SPEED)
-        state = replace(self, entry=entry, value=value, cost=cost, added=copied)
+        since, inherited = self.since, self.inherited
         if not delta:
-            return replace(state, since=entry.revision, inherited=0)
-        if entry.line != self.entry.line:
-            return replace(state, since=entry.revision, inherited=self.cost)
-        return state
+            since, inherited = entry.revision, 0
+        elif entry.line != self.entry.line:
+            since, inherited = entry.revision, self.cost
+        return State(entry, value, since, self.base_size, cost, inherited, added=copied)
 
     @property
     def wants_base(self) -> bool:

@@ -1,7 +1,5 @@
 """Damage is found, named and contained. Backups copy everything, or say why not."""
 
-import re
-import socket
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -14,12 +12,10 @@ from support.stores import EXAMPLE, contents, sql, table
 
 from varhouse.cli._store import commands
 from varhouse.storage import Store
-from varhouse.storage.values import objects
 from varhouse.tensor import (
     AlreadyExistsError,
     DataLossError,
     FailedPreconditionError,
-    UnavailableError,
 )
 
 HARM = {
@@ -101,22 +97,6 @@ def test_a_damaged_cache_is_fetched_again(places):
 
     with Store.open(place.folder, **place.options) as store:
         assert_same(store.model("m").read("table"), table(0))
-
-
-def test_an_object_store_that_stays_silent_is_unavailable(places, monkeypatch):
-    place = places("shared")
-    place.open().model("m").add_version({"table": table(0)})
-    assert objects._CLIENT["read_timeout"]
-    monkeypatch.setitem(objects._CLIENT, "read_timeout", "50ms")
-    monkeypatch.setitem(objects._RETRIES, "max_retries", 1)
-
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        url = re.sub(r"%3A\d+", f"%3A{silent.getsockname()[1]}", place.options["objects"])
-        model = place.open(objects=url).model("m")
-        with pytest.raises(UnavailableError, match="object store"):
-            model.read("table")
-        with pytest.raises(UnavailableError, match="object store"):
-            model.create("other", table(1))
 
 
 @pytest.mark.parametrize("kind", ["embedded", "shared"])

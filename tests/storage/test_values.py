@@ -1,11 +1,15 @@
 """Values in memory agree with plain arrays, and verify the blocks that they read."""
 
+import sqlite3
+from contextlib import closing
+
 import numpy as np
 import pytest
 from support import assert_same
 from support.stores import table
 
 from varhouse.storage import Store
+from varhouse.storage.catalog.schema import changes
 from varhouse.storage.values import memory, value
 from varhouse.storage.values.value import Purpose, Whole
 from varhouse.tensor import DataLossError, DType
@@ -99,3 +103,20 @@ def test_a_replica_s_folder_keeps_to_its_limit(places):
             assert_same(store.model("m").read(name), expected)
 
     assert len(list((place.folder / "values").iterdir())) == 2
+
+
+@pytest.mark.parametrize(("changed", "most_bytes"), [(0, 0), (1, 1000), (64, 27_000)])
+def test_assigning_many_rows_logs_about_what_differs(tmp_path, changed, most_bytes):
+    expected, rows = table(0, 5000), np.arange(4990, 0, -50)
+    with Store.open(tmp_path) as store:
+        store.model("m").add_version({"t": expected})
+        expected[rows, :changed] += 1
+        store.model("m").assign("t", expected[rows], indices=rows)
+
+    with Store.open(tmp_path) as store:
+        assert_same(store.model("m").read("t"), expected)
+    with closing(sqlite3.connect(tmp_path / "catalog.sqlite")) as catalog:
+        assert (
+            catalog.execute(f"SELECT max(delta_size) FROM {changes.name}").fetchone()[0]
+            <= most_bytes
+        )
