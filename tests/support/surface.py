@@ -11,6 +11,7 @@ import click
 
 from varhouse.app import Settings, create_app
 from varhouse.cli._app import varhouse
+from varhouse.tensor import VarhouseError
 
 PACKAGES = "app", "cli", "client", "loader", "predict", "runtime", "storage", "tensor", "wire"
 
@@ -38,7 +39,7 @@ def _members(kind):
         yield from (f".{name}" for name in Settings.model_fields)
     elif "__init__" in vars(kind) and not (kind.__init__.__doc__ or "").startswith("Use `"):
         yield _parameters(kind.__init__)
-    if issubclass(kind, Exception):
+    if issubclass(kind, VarhouseError):
         yield f" is {kind.code} {kind.status}, a {', '.join(b.__name__ for b in kind.__bases__)}"
 
 
