@@ -41,7 +41,8 @@ class Table:
         return self._at + offset if offset else None
 
     def number(self, slot: int, code: str) -> int:
-        return 0 if (at := self.field(slot)) is None else self._reader.number(at, code)
+        at = self.field(slot)
+        return 0 if at is None else self._reader.number(at, code)
 
     def target(self, slot: int) -> int | None:
         """Where the table, vector or string is that a field leads to."""
@@ -49,7 +50,8 @@ class Table:
         return None if at is None else at + self._reader.number(at, "I")
 
     def table(self, slot: int) -> "Table | None":
-        return None if (at := self.field(slot)) is None else Table(self._reader, at)
+        at = self.field(slot)
+        return None if at is None else Table(self._reader, at)
 
     def vector(self, slot: int) -> tuple[int, int]:
         """Where a vector's items start, and how many there are."""

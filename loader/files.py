@@ -177,6 +177,8 @@ class File(ABC):
 
 
 class _LocalFile(File):
+    """A file on a disk. A read fails if it is no longer the file that was first seen."""
+
     def __init__(self, files: Files, path: Path) -> None:
         self._path = str(path)
         self._handle = files.handle
@@ -200,13 +202,15 @@ class _LocalFile(File):
         if handle.view is not None:
             return handle.view[offset : offset + size]
         if size < mmap.PAGESIZE:
-            if len(data := os.pread(handle.descriptor, size, offset)) < size:
+            data = os.pread(handle.descriptor, size, offset)
+            if len(data) < size:
                 raise self._changed()
             return memoryview(data)
         buffer = aligned_empty((size,), np.dtype(np.uint8)).data
         done = 0
         while done < size:
-            if not (count := os.preadv(handle.descriptor, [buffer[done:]], offset + done)):
+            count = os.preadv(handle.descriptor, [buffer[done:]], offset + done)
+            if not count:
                 raise self._changed()
             done += count
         return buffer.toreadonly()
@@ -219,6 +223,8 @@ class _LocalFile(File):
 
 
 class _RemoteFile(File):
+    """A file in a bucket or on the web, read by ranges as it was when first seen."""
+
     def __init__(self, files: Files, path: RemotePath) -> None:
         self._path, self._entry, self._ranges = path, path.entry(), files.ranges
         super().__init__(files, path, self._entry.size if self._entry else None)
@@ -255,7 +261,8 @@ class _Stream(io.RawIOBase):
         return offset
 
     def readinto(self, buffer: Any) -> int:
-        if (size := min(len(buffer), self._file.size - self._at)) <= 0:
+        size = min(len(buffer), self._file.size - self._at)
+        if size <= 0:
             return 0
         buffer[:size] = self._file.read(self._at, size)
         self._at += size

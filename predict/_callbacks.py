@@ -109,6 +109,8 @@ class VariableTicket(Ticket):
 
 
 class TableTicket(Ticket):
+    """Lets a run look keys up in one revision's contents of a table."""
+
     def __init__(self, source: AtHand, table: Table) -> None:
         self._contents = contents_of(source, table)
         super().__init__()

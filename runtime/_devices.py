@@ -16,7 +16,8 @@ def check_placement(dtype: DType, shape: Shape, sharding: Any) -> None:
     if not (jax and isinstance(sharding, jax.sharding.Sharding)):
         raise InvalidArgumentError(f"expected a jax.sharding.Sharding, found {sharding!r}")
     dtype.spelling("xla")
-    if (narrow := jax.dtypes.canonicalize_dtype(dtype.numpy)) != dtype.numpy:
+    narrow = jax.dtypes.canonicalize_dtype(dtype.numpy)
+    if narrow != dtype.numpy:
         raise InvalidArgumentError(
             f"JAX is in 32-bit mode and would narrow {dtype} to {narrow}; set jax_enable_x64, "
             f"or ask for the cast with dtype={str(narrow)!r}"

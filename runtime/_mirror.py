@@ -248,6 +248,8 @@ class Mirror:
 
 
 class _View(Source):
+    """A mirror's values at one revision. It never changes."""
+
     def __init__(
         self,
         variables: Variables,

@@ -87,6 +87,8 @@ class Numbering:
 
 
 class _Layer:
+    """The weights of one layer, and what its paths say about it. It never changes."""
+
     def __init__(self, weights: list[Member], numbering: Numbering) -> None:
         self.weights = weights
         self.facts = weights[0].identity

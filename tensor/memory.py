@@ -17,6 +17,8 @@ def as_source(values: Mapping[str, Any]) -> Source:
 
 
 class _Arrays(Source):
+    """A caller's arrays, shared with it and read-only here."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._arrays: dict[str, Array] = {}
         for name, value in values.items():

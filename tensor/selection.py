@@ -151,7 +151,8 @@ def _parse_slice(given: SliceLike) -> tuple[_Axis, ...]:
 def _parse_axis(text: str) -> _Axis:
     if text.strip() == "...":
         return ...
-    if not (match := _RANGE.fullmatch(text)):
+    match = _RANGE.fullmatch(text)
+    if not match:
         raise ValueError
     start, colon, stop, step = match.groups()
     return slice(*(n and int(n) for n in (start, stop, step))) if colon else int(start)

@@ -54,8 +54,10 @@ def watch_handler(service: Service) -> "grpc.RpcMethodHandler[Message, bytes]":
             with service.waiting(stop):
                 stopping = asyncio.wrap_future(stop)
                 while not stopping.done():
-                    if (status := await _status(call, request.service)) != sent:
-                        yield response(status=(sent := status)).SerializeToString()
+                    status = await _status(call, request.service)
+                    if status != sent:
+                        sent = status
+                        yield response(status=sent).SerializeToString()
                     await asyncio.wait([stopping], timeout=_LOOK_SECONDS)
         except VarhouseError as error:
             await context.abort(grpc.StatusCode[error.code], str(error))

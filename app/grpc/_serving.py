@@ -76,6 +76,8 @@ def _new_server(service: Service) -> Any:
 
 
 class _ByPath(grpc.GenericRpcHandler):
+    """Finds a call's handler by its full method name."""
+
     def __init__(self, handlers: dict[str, Any]) -> None:
         self._handlers = handlers
 

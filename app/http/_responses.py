@@ -52,6 +52,8 @@ def stream_response(
 
 
 class _Stream(StreamingResponse):
+    """An answer in chunks, which ends when its client has gone. It is sent once, on the loop."""
+
     def __init__(self, chunks: AsyncIterable[Any], status: int, headers: Mapping[str, str]) -> None:
         super().__init__(chunks, status, headers)
 

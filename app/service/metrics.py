@@ -71,6 +71,8 @@ class Metrics:
 
 
 class _Revisions(Collector):
+    """The models' newest revisions, for one scrape."""
+
     def __init__(self, models: Sequence[ModelInfo]) -> None:
         self._models = models
 

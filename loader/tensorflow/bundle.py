@@ -119,7 +119,9 @@ def read_bundle(files: Files, prefix: TreePath) -> Bundle:
 
     def locate(key: bytes, value: bytes, whole: bytes | None = None) -> Stored:
         entry.ParseFromString(value)
-        if not (spec := specs.get(kind := (entry.dtype, entry.shape))):
+        kind = (entry.dtype, entry.shape)
+        spec = specs.get(kind)
+        if not spec:
             dtype = known_dtype(kind[0], where(key))
             shape = known_shape(parse("TensorShapeProto", kind[1], where(key)), where(key))
             spec = specs[kind] = dtype, shape, math.prod(shape) * dtype.itemsize
@@ -132,7 +134,9 @@ def read_bundle(files: Files, prefix: TreePath) -> Bundle:
                     f"{where(whole or key)} is damaged: "
                     f"{entry.size:,} bytes cannot hold {dtype}{format_shape(shape)}"
                 )
-        if not (file := shards.get(shard := entry.shard_id)):
+        shard = entry.shard_id
+        file = shards.get(shard)
+        if not file:
             file = shards[shard] = files[suffixed(prefix, shard_path("", shard, header.num_shards))]
         if not dtype.itemsize:
             return Encoded(dtype, shape, file, entry.offset, entry.size, entry.crc32c, order)

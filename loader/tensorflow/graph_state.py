@@ -43,6 +43,8 @@ def graph_state(source: Source) -> GraphState | None:
 
 
 class _SavedModelState(GraphState):
+    """Works each fact out of a source's graph when it is first asked for."""
+
     def __init__(self, source: Source, file: str) -> None:
         self._source = source
         self._file = file

@@ -170,7 +170,8 @@ class IdFlow:
             return None
         op = user.inputs[width].op
         for candidate in (edge.op for edge in op.inputs) if op.kind == "Minimum" else (op,):
-            if (limit := _scalar(candidate)) is not None:
+            limit = _scalar(candidate)
+            if limit is not None:
                 return Bound(user.name, limit=limit)
         return None
 

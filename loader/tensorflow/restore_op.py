@@ -139,9 +139,11 @@ class _Tracer:
             self._step()
             if scope.caller and reference in scope.arguments:
                 scope, reference = scope.caller, scope.arguments[reference]
-            elif (found := scope.nodes.get(node_name(reference))) is None:
+                continue
+            found = scope.nodes.get(node_name(reference))
+            if found is None:
                 return None
-            elif found.op == "Identity" and found.input:
+            if found.op == "Identity" and found.input:
                 reference = found.input[0]
             else:
                 output = reference.rpartition(":")[2] if ":" in reference else "0"

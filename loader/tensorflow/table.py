@@ -51,6 +51,8 @@ def is_table(file: File) -> bool:
 
 
 class Table:
+    """An open table, of which the index and the last block read are in memory."""
+
     def __init__(self, file: File) -> None:
         self._file = file
         file.require(0, _FOOTER_BYTES)
@@ -59,7 +61,10 @@ class Table:
             raise self._damaged("it does not end as a checkpoint's table does")
         footer = bytes(file.read(file.size - _FOOTER_BYTES, _FOOTER_BYTES))
         try:
-            index = self._block(*_handle(footer, read_varint(footer, read_varint(footer, 0)[1])[1]))
+            # The index's handle follows the two numbers of another.
+            _, at = read_varint(footer, 0)
+            _, at = read_varint(footer, at)
+            index = self._block(*_handle(footer, at))
             self._last_keys = list(index)
             self._handles = [_handle(value, 0) for value in index.values()]
         except IndexError:

@@ -93,7 +93,8 @@ class Import:
         query = select(origins).filter_by(model=model).order_by(origins.c.born.desc())
         if self._address.version is not None:
             query = query.filter_by(version=self._address.version)
-        if not (origin := session.one(query.limit(1))):
+        origin = session.one(query.limit(1))
+        if not origin:
             return None
         if origin.stamp != stamp:
             # Copying a model changes its stamp, so only the content can tell.
