@@ -30,13 +30,13 @@ soak: $(VENV)/.test
 
 BENCH ?= files variables commits live_table large_table predictions revisions futures updates tables publishing convert_memory scale
 
-# The peers get an environment of their own, at their newest versions.
+# The peers get an environment of their own. Without the constraints, pip searches for very long.
 bench: .venv-bench/.installed
 	for name in $(BENCH); do .venv-bench/bin/python benchmarks/$$name.py || exit; done
 
-.venv-bench/.installed: pyproject.toml
+.venv-bench/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --editable ".[bench]"
+	.venv-bench/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	.venv-bench/bin/python -m compileall -q app cli client loader predict runtime storage tensor wire
 	@touch $@
 
