@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from support.backends import Embedded, Minio, Postgres, Shared
-from support.servers import RECOMMENDER, Server
+from support.servers import RECOMMENDER, Server, eventually
 
 MAX_CACHE_BYTES = 32 << 20
 WINDOW = {"keep_revisions": 50, "keep_seconds": 10}
@@ -66,8 +66,9 @@ class Cluster:
                     store = self.folder / name
                     self.place.path().mkdir(exist_ok=True)
                     store.symlink_to(self.place.path())
-                self.replicas[name] = Server(store, *flags, predict=True).start()
+                self.replicas[name] = Server(store, *flags, predict=True, ready=False).start()
                 parts.callback(self.replicas[name].kill)
+                _await_ready(self.replicas[name])
             self._parts = parts.pop_all()
         return self
 
@@ -105,7 +106,7 @@ class Cluster:
             self._old_logs.append(replica.log)
             if self._is_shared and random.integers(2):
                 shutil.rmtree(replica.store)  # It comes back on a new machine.
-            replica.start()
+            _await_ready(replica.start())
 
     def _freeze(self, victim, seconds):
         process = self._services.get(victim) or self.replicas[victim]
@@ -132,6 +133,11 @@ class Cluster:
         else:
             catalog = sum(path.stat().st_size for path in self.place.path().glob("catalog.*"))
         return sum(self.place.files().values()) / 1e6, catalog / 1e6
+
+
+def _await_ready(replica):
+    """Importing TensorFlow under load can take minutes."""
+    eventually(lambda: replica.request("GET", "/readyz").status == 200 or time.sleep(0.3), 300)
 
 
 def _size(*folders):

@@ -57,6 +57,7 @@ def test_only_so_many_labels_get_series(server):
     assert (len(labels), labels["(other)"]) == (MAX_LABELS + 1, 5)
 
 
+@pytest.mark.slow
 def test_predictions_count_under_tensorflow_servings_names(server):
     for rows in ([3], [3], ["three"]):
         server.request("POST", "/v1/models/m:predict", json={"instances": rows})

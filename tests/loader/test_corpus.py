@@ -56,6 +56,7 @@ def test_every_tensor_matches_bit_for_bit(case, mmap):
         } == signatures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", corpus_names())
 def test_names_roles_and_values_survive_every_export(case, tmp_path):
     with loader.open(corpus_case(case)[0], mmap=False) as source:

@@ -169,6 +169,7 @@ CASES += [("embedded", "once", group), ("embedded", "once", merge), ("shared", "
 
 
 @pytest.mark.parametrize(("kind", "mode", "action"), CASES)
+@pytest.mark.slow
 def test_a_failure_at_any_step_leaves_the_old_or_the_new(places, kind, mode, action, monkeypatch):
     place = places(kind)
     store, witness = place.open(keep_revisions=2, keep_seconds=0), place.open()

@@ -283,6 +283,7 @@ class Machine(RuleBasedStateMachine):
             self.model(0).delete()
 
 
+@pytest.mark.slow
 def test_the_store_agrees_with_plain_dicts(place, monkeypatch):
     # Small values take every path: files, journals, links, long chains, pages and steps.
     for owner, name, small in [
