@@ -144,32 +144,41 @@ def time_to_effect(folder, module, server):
     report("From a 1,000-row update to a prediction that has it", seconds, {"save and reload": 50})
 
 
-def keep_updating(url, _):
+def keep_updating(begun, url):
     random, model = np.random.default_rng(os.getpid()), Client(url).model("m")
+    due = time.monotonic()
     while True:
         rows, values = update(random)
         model.assign("table", values, indices=rows)
-        time.sleep(0.05)
+        begun.set()
+        due += 1 / 20
+        time.sleep(max(due - time.monotonic(), 0))
 
 
-def keep_importing(url, archive):
+def keep_importing(begun, url, archive):
     import urllib3
 
+    begun.set()
     while True:
         with open(archive, "rb") as file:
-            answer = urllib3.request("POST", f"{url}/v1/models/other/versions", body=file)
+            address = f"{url}/v1/models/other/versions"
+            answer = urllib3.request("POST", address, body=file, timeout=600)
         assert answer.status == 200, answer.data
 
 
 @contextmanager
 def beside(work, *arguments):
-    process = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
+    context = multiprocessing.get_context("spawn")
+    begun = context.Event()
+    process = context.Process(target=work, args=(begun, *arguments))
     process.start()
-    time.sleep(1)
-    yield
-    assert process.is_alive()
-    process.kill()
-    process.join()
+    try:
+        assert begun.wait(120)
+        yield
+        assert process.is_alive()
+    finally:
+        process.kill()
+        process.join()
 
 
 def latency(folder, module, server):
@@ -177,7 +186,7 @@ def latency(folder, module, server):
     loader.save({f"w{n}": random_floats(n, 2048, 2048) for n in range(16)}, archive)
     settings = {
         "at rest": nullcontext,
-        "under 20 updates a second": lambda: beside(keep_updating, server.url, None),
+        "under 20 updates a second": lambda: beside(keep_updating, server.url),
         "while 256 MiB models import": lambda: beside(keep_importing, server.url, archive),
     }
     medians, tails = ({name: [] for name in settings} for _ in range(2))
@@ -186,7 +195,7 @@ def latency(folder, module, server):
             os.sync()
             time.sleep(1)  # Lets the last import finish.
             with setting():
-                latencies, _ = load(server.port, 1, 5000)
+                latencies, _ = load(server.port, 1, 3000)
             medians[name].append(median(latencies))
             tails[name].append(np.percentile(latencies, 99))
     report("Prediction latency of one client, median", medians)
