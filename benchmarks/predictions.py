@@ -3,6 +3,7 @@
 Usage: python benchmarks/predictions.py [throughput] [effect] [latency]
 """
 
+import http.client
 import itertools
 import json
 import multiprocessing
@@ -155,15 +156,18 @@ def keep_updating(begun, url):
         time.sleep(max(due - time.monotonic(), 0))
 
 
-def keep_importing(begun, url, archive):
-    import urllib3
-
+def keep_importing(begun, port, archive):
+    """With sendfile, since a real uploader has cores of its own."""
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
+    length = {"Content-Length": archive.stat().st_size}
     begun.set()
     while True:
-        with open(archive, "rb") as file:
-            address = f"{url}/v1/models/other/versions"
-            answer = urllib3.request("POST", address, body=file, timeout=600)
-        assert answer.status == 200, answer.data
+        connection.request("POST", "/v1/models/other/versions", headers=length)
+        with archive.open("rb") as file:
+            connection.sock.sendfile(file)
+        answer = connection.getresponse()
+        text = answer.read()
+        assert answer.status == 200, text
 
 
 @contextmanager
@@ -187,7 +191,7 @@ def latency(folder, module, server):
     settings = {
         "at rest": nullcontext,
         "under 20 updates a second": lambda: beside(keep_updating, server.url),
-        "while 256 MiB models import": lambda: beside(keep_importing, server.url, archive),
+        "while 256 MiB models import": lambda: beside(keep_importing, server.port, archive),
     }
     medians, tails = ({name: [] for name in settings} for _ in range(2))
     for _ in range(5):

@@ -148,7 +148,7 @@ class Arrival:
 
     A `stamp` stands for the watched files that it is read from. Files that were imported before
     are not imported again, even if the version was deleted since. An `idempotency_key` comes with
-    the `digest` of what was sent.
+    the `digest` of what was sent. A `paced` import leaves cores and the disk to running requests.
     """
 
     state: VersionState = "AVAILABLE"
@@ -157,6 +157,7 @@ class Arrival:
     idempotency_key: str | None = None
     digest: str = ""
     author: str | None = None
+    paced: bool = False
 
 
 class Origin(NamedTuple):

@@ -115,6 +115,7 @@ def _import(call: Call, path: Path, digest: str) -> Committed:
                 idempotency_key=call.idempotency_key,
                 digest=digest,
                 author=call.author,
+                paced=True,
             )
             return call.service.backend.import_version(call.address, source, arrival)
     except VarhouseError as error:

@@ -82,5 +82,6 @@ def _store(backend: Backend, found: Found, source: Source, closing: threading.Ev
                 raise UnavailableError("the server is stopping")
             advance(done)
 
-        arrival = Arrival("LOADING", stamp=found.stamp)
+        is_serving = backend.find(Address(address.model)) is not None
+        arrival = Arrival("LOADING", stamp=found.stamp, paced=is_serving)
         return backend.import_version(address, source, arrival, progress).version

@@ -1,5 +1,6 @@
 """Import a Source as a new version, which appears whole and verified, or not at all."""
 
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +64,7 @@ class Import:
         with (
             _disk.errors(files.values.parent),
             session.locked(f"import-{model}", f"another import into model {model!r}"),
-            Lease(session, files) as lease,
+            Lease(session, files, paced=self._arrival.paced) as lease,
             files.temporary() as spool_path,
             spool_path.open("w+b") as spool,
         ):
@@ -132,7 +133,9 @@ class Import:
                 spool.write(data)
 
         infos = self._source.variables.values()
-        pool = ThreadPoolExecutor(_THREADS, "varhouse-import")
+        spare_cores = max((os.cpu_count() or 1) // 2, 1)
+        threads = min(_THREADS, spare_cores) if self._arrival.paced else _THREADS
+        pool = ThreadPoolExecutor(threads, "varhouse-import")
         try:
             large = pool.map(store, [info for info in infos if info.nbytes > INLINE_VALUE])
             for info in infos:
