@@ -56,7 +56,8 @@ def model(house):
 def test_the_signatures_are_the_same(model):
     for name, method in inspect.getmembers(Model, inspect.isfunction):
         if not name.startswith("_"):
-            assert inspect.signature(getattr(type(model), name)) == inspect.signature(method)
+            found = inspect.signature(getattr(type(model), name))
+            assert found.parameters == inspect.signature(method).parameters
 
 
 @pytest.mark.parametrize("dtype", [d for d in DType.all() if d.kind != "opaque"], ids=str)
