@@ -11,6 +11,8 @@ Evidence is taken in this order, and each step sees only what is left:
 Where two kinds of evidence contradict each other, nothing is paired and the candidates are listed.
 """
 
+import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -133,9 +135,11 @@ def how_to_settle(name: str, candidates: list[str]) -> str:
     """What to tell a user about a variable that could be any of `candidates`."""
     if not candidates:
         return "the files do not tell which variable it is; use --rename or --skip"
+    example = name if name in candidates else candidates[0]
+    rename = shlex.quote(f"^{re.escape(name)}$=" + example.replace("\\", "\\\\"))
     return (
         f"it could be {some_of(candidates)}, and the files do not tell; "
-        f"say which with --rename, as in --rename '^{name}$={candidates[0]}'"
+        f"say which with --rename, as in --rename {rename}"
     )
 
 
@@ -202,16 +206,17 @@ class _Matcher:
         self._first, self._second = first, second
         self._left, self._right = _Side(first, new_names), _Side(second, {})
         self._renamed = {self._left.members[name] for name in new_names}
+        self.partners: dict[Member, Member] = {}
+        self.undecided: list[tuple[list[Member], list[Member]]] = []
+        self.by_position: list[Member] = []
+        # First, so that the names which the caller has settled say nothing about the others.
+        self._pair_renamed()
         self._numbering = Numbering(
             (member.identity for member in self._left.free if member.info.role != "optimizer"),
             (member.identity for member in self._right.free if member.info.role != "optimizer"),
         )
-        self.partners: dict[Member, Member] = {}
-        self.undecided: list[tuple[list[Member], list[Member]]] = []
-        self.by_position: list[Member] = []
 
     def run(self) -> None:
-        self._pair_renamed()
         self._pair_unless_names_object(self._same_attributes())
         self._pair_unless_names_object(self._same_use())
         if self._left.has_layers or self._right.has_layers:

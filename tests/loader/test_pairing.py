@@ -1,5 +1,8 @@
 """Names, roles and pairs, on the situations in which a guess would give the wrong tensor."""
 
+import re
+import shlex
+
 import h5py
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from support import assert_same
 from varhouse import loader
 from varhouse.storage import Store
 from varhouse.tensor import MismatchError, VarhouseWarning, check, diff
+from varhouse.tensor.pairing import how_to_settle
 
 ONE = np.ones(2, np.float32)
 
@@ -76,6 +80,29 @@ def test_two_readings_are_refused_until_a_rename_settles_them(keras, model, tmp_
         renames = {"^layers/embedding/.*": "items/embeddings", ".*_1/.*": "users/embeddings"}
         model.push(source, rename=renames)
     assert_same(model.read("users/embeddings"), second)
+
+
+def test_one_rename_settles_two_towers_either_way(keras, model, tmp_path):
+    tables = {}
+    for name, swapped in [("old", False), ("new", True)]:
+        keras.backend.clear_session()
+        net, tables[name] = towers(keras, names=(None, None), swapped=swapped)
+        net.save_weights(tmp_path / f"{name}.weights.h5")
+    model.add_version(tmp_path / "old.weights.h5")
+    names = [table.embeddings.path for table in tables["old"]]
+    with loader.open(tmp_path / "new.weights.h5") as source:
+        with pytest.raises(MismatchError, match=f"--rename '\\^{names[1]}\\$={names[1]}'"):
+            model.push(source)
+        for order in (names, names[::-1]):
+            model.push(source, rename={f"^{names[0]}$": order[0]})
+            for name, table in zip(order, tables["new"], strict=True):
+                assert_same(model.read(name), table.embeddings.numpy())
+
+
+def test_the_suggested_rename_survives_a_shell_and_a_regular_expression():
+    name, other = "it's(1)[0]", r"a\1 $x"
+    (rename,) = shlex.split(how_to_settle(name, [other]).rpartition("--rename")[2])
+    assert re.sub(*rename.split("="), name) == other
 
 
 def test_a_file_without_names_gets_none_and_warns_when_positions_decide(keras, model, tmp_path):
