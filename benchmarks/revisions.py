@@ -22,7 +22,7 @@ from varhouse.client import Client
 from varhouse.storage import Store
 from varhouse.tensor.variables import Variables
 
-BRANCHES, LABELS, UPDATED_ROWS, REQUESTS = 1000, 10, 50_000, 2000
+BRANCHES, LABELS, UPDATED_ROWS, REQUESTS = 1000, 10, 10_000, 2000
 
 
 def branches(server, client):
@@ -94,7 +94,7 @@ def store_table_model(folder, rows):
 
 
 def large_table(folder, gigabytes, updates, cap=None):
-    """Each label is asked after every update. The updates to 1 GB make it two new bases."""
+    """Each update has one hot row. Those to the table of 1 GB give it two new bases."""
     rows, generator = int(gigabytes * 1e9) // (4 * WIDTH), np.random.default_rng(0)
     store_table_model(folder, rows)
     capped = partial(resource.setrlimit, resource.RLIMIT_DATA, (cap, cap)) if cap else None
@@ -107,13 +107,13 @@ def large_table(folder, gigabytes, updates, cap=None):
         assert np.array_equal(model.predict({"item": asked})["score"], expected)
         own = peak = memory("RssAnon", server.pid)
         for step in range(1, updates + 1):
-            changed = np.union1d(generator.integers(rows, size=UPDATED_ROWS), asked[step])
+            changed = np.union1d(generator.integers(rows, size=UPDATED_ROWS), asked[[0, step]])
             revision = model.add("table", 1, indices=changed)
             expected = expected + np.isin(asked, changed)
             if step % (updates // LABELS) == 1:
                 model.set_label(f"l{step}", revision=revision)
                 pinned[f"l{step}"] = expected
-            for label, scores in {None: expected, **pinned}.items():
+            for label, scores in ({None: expected} | (pinned if step % 10 == 0 else {})).items():
                 found = client.model("m", label=label).predict({"item": asked})["score"]
                 assert np.array_equal(found, scores), label
             peak = max(peak, memory("RssAnon", server.pid))
@@ -140,6 +140,6 @@ if __name__ == "__main__":
     harness.run_parts(
         labels=partial(on_recommender, label_moves),
         branches=partial(on_recommender, branches),
-        table=partial(large_table, gigabytes=1, updates=100),
-        capped=partial(large_table, gigabytes=10, updates=50, cap=2 * 10**9),
+        table=partial(large_table, gigabytes=1, updates=500),
+        capped=partial(large_table, gigabytes=10, updates=200, cap=2 * 10**9),
     )

@@ -139,6 +139,7 @@ class Rewriter:
             if newest and newest.entry.revision > fresh.entry.revision:
                 fresh = _continued(values, fresh, newest.entry)
         values.rebased(fresh)
+        state.value.retire()  # Pinned labels may keep it for long.
 
     def _write_base(self, values: Values, state: State) -> bool:
         """False if another process is at it."""

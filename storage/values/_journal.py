@@ -1,16 +1,19 @@
 """The cells of one variable that have changed, in the order of their writing."""
 
+import sys
 import threading
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...tensor.dtypes import Array
+from ._sums import NotAtHandError, Purpose
 from .memory import Memory
 
 _DICT_ENTRY_BYTES = 100
-_STEPS_BACK = 32
+_STEPS_BACK = 8
+_FAR_BACK_KEPT = 50_000
 _VIEWS_KEPT = 16
 _PRIVATE_BYTES = 32 << 20
 
@@ -45,7 +48,7 @@ class Journal:
 
     def append(self, count: int, cells: Array, values: Array, cell_count: int) -> bool:
         """Write distinct cells of a tensor that has `cell_count`, if `count` is still the end."""
-        # Whoever holds the lock is taking the end, or was when this process was forked.
+        # Whoever holds the lock is taking the end, was at a fork, or has retired the journal.
         if not self._appending.acquire(blocking=False):
             return False
         try:
@@ -67,21 +70,40 @@ class Journal:
         finally:
             self._appending.release()
 
-    def slots(self, count: int, cells: Array) -> Array:
-        """Where the value with `count` slots has each cell, or -1."""
-        if count not in self._views:
-            slots = self._last_slots(cells)
-            for _ in range(_STEPS_BACK):
-                is_later = slots >= count
-                if not is_later.any():
-                    return slots
-                slots[is_later] = self._previous[slots[is_later]]
-        visible = self.visible(count)
-        at = np.minimum(visible.cells.searchsorted(cells), len(visible.cells) - 1)
-        return np.where(visible.cells[at] == cells, visible.slots[at], -1)
+    def retire(self) -> None:
+        """If it takes much private memory, move to nameless files, and take no more writes."""
+        memory = self._memory
+        # The lock is never given back, so that every later `append` is refused.
+        if any(map(memory.counts, self._segments)) and self._appending.acquire(timeout=1):
+            self._segments = list(map(memory.paged, self._segments))
+            self._cell_of, self._previous = map(memory.paged, (self._cell_of, self._previous))
+            if not isinstance(self._last, dict):
+                self._last = memory.paged(self._last)
+            self._views = {}
+
+    def slots(self, count: int, cells: Array, far_back: dict[int, int], purpose: Purpose) -> Array:
+        """Where the value with `count` slots has each cell, or -1.
+
+        `far_back` is that value's memory of the cells that have been written often since.
+        """
+        slots = self._last_slots(cells)
+        if self._step_back(slots, count, _STEPS_BACK):
+            return slots
+        later = np.flatnonzero(slots >= count)
+        listed = cells[later].tolist()
+        found = np.fromiter(map(far_back.get, listed, slots[later].tolist()), np.int64, len(later))
+        if (found >= count).any():
+            if purpose is Purpose.PEEK:
+                raise NotAtHandError
+            self._step_back(found, count, sys.maxsize)
+            if len(far_back) >= _FAR_BACK_KEPT:
+                far_back.clear()
+            far_back.update(islice(zip(listed, found.tolist(), strict=True), _FAR_BACK_KEPT))
+        slots[later] = found
+        return slots
 
     def visible(self, count: int) -> Visible:
-        """An index for one value. It pays for a scan, and for a value far in the past."""
+        """An index for one value, which pays for a scan."""
         found = self._views.get(count)
         if found is None:
             previous, is_last = self._previous[:count], np.ones(count, bool)
@@ -103,6 +125,16 @@ class Journal:
             at = np.flatnonzero(numbers == number)
             out[places[at]] = self._segments[number].take(slots[at] - starts[number], axis=0)
 
+    def _step_back(self, slots: Array, count: int, most_steps: int) -> bool:
+        """Replace `slots` by earlier ones of their cells. Says if all are now below `count`."""
+        later = np.flatnonzero(slots >= count)
+        for _ in range(most_steps):
+            if not len(later):
+                break
+            slots[later] = earlier = self._previous[slots[later]]
+            later = later[earlier >= count]
+        return not len(later)
+
     def _last_slots(self, cells: Array) -> Array:
         last = self._last
         if isinstance(last, dict):
@@ -121,7 +153,7 @@ class Journal:
         if stop > capacity:
             largest = max(_PRIVATE_BYTES // cell_bytes, cell_count // 64)
             length = max(stop - capacity, min(7 * capacity, largest))
-            on_disk = capacity > max(_PRIVATE_BYTES // cell_bytes, cell_count // 16)
+            on_disk = capacity > max(_PRIVATE_BYTES // cell_bytes, cell_count // 32)
             segment = self._memory.empty((length, self._cell), self._dtype, on_disk=on_disk)
             self._segments.append(segment)
             self._starts = np.append(self._starts, capacity + length)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...runtime.forks import on_fork
-from ...tensor import DataLossError, UnavailableError
+from ...tensor import DataLossError, ResourceExhaustedError, UnavailableError
 from ...tensor.delta import Delta
 from .._lru import Lru
 from ..catalog.changes import LogEntry
@@ -77,6 +77,8 @@ class Values:
             state = self.cached(entry) or self.replay(entry, self.cached)
             if not self._advance(state):
                 self._keep_asked(state)
+                with suppress(ResourceExhaustedError):  # A full disk must not fail a read.
+                    state.value.retire()
             elif state.wants_base:
                 self._on_long_chain(self, state)
             return state

@@ -26,7 +26,7 @@ class Memory:
 
     def __init__(self, folder: Path, budget: int) -> None:
         self.budget, self._folder = budget, folder
-        self._sizes: dict[object, int] = {}
+        self._sizes: dict[int, int] = {}  # By the id of what owns the bytes.
         self._new_lock()
         on_fork(child=self._new_lock)
 
@@ -39,8 +39,20 @@ class Memory:
             return aligned_empty(shape, dtype)
         with self._lock:
             if not on_disk and sum(self._sizes.copy().values()) + size <= self.budget:
-                array, key = aligned_empty(shape, dtype), object()
-                self._sizes[key] = size
-                weakref.finalize(array.base, self._sizes.pop, key).atexit = False
+                array = aligned_empty(shape, dtype)
+                self._sizes[id(array.base)] = size
+                weakref.finalize(array.base, self._sizes.pop, id(array.base)).atexit = False
                 return array
         return np.frombuffer(_disk.zeros(self._folder, size), dtype).reshape(shape)
+
+    def counts(self, array: Array) -> bool:
+        """Whether `array` came from the budget."""
+        return id(array.base) in self._sizes
+
+    def paged(self, array: Array) -> Array:
+        """The same values, outside the budget."""
+        if not self.counts(array):
+            return array
+        copy = self.empty(array.shape, array.dtype, on_disk=True)
+        copy[...] = array
+        return copy

@@ -101,6 +101,9 @@ class Value(ABC):
         delta.apply(whole)
         return Whole(whole.reshape(shape), self.dtype, self._memory), whole.nbytes
 
+    def retire(self) -> None:  # noqa: B027
+        """Give up private memory, since its line has gone on from another value."""
+
     @property
     def _journalled(self) -> int:
         return 0
@@ -185,6 +188,10 @@ class Patched(Value):
         self._below, self._journal, self._count = below, journal, count
         self._layers: int = below._layers + 1 if isinstance(below, Patched) else 1
         self._flattened: weakref.ref[Array] | None = None
+        self._far_back: dict[int, int] = {}
+
+    def retire(self) -> None:
+        self._journal.retire()
 
     @property
     def _journalled(self) -> int:
@@ -210,7 +217,7 @@ class Patched(Value):
     def _cells(self, indices: Array, purpose: Purpose) -> Array:
         if not self._count:
             return self._below._cells(indices, purpose)
-        slots = self._journal.slots(self._count, indices)
+        slots = self._journal.slots(self._count, indices, self._far_back, purpose)
         changed = np.flatnonzero(slots >= 0)
         if len(changed) == len(indices):
             out = np.empty((len(indices), self._cell), self.dtype.numpy)

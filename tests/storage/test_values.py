@@ -36,6 +36,8 @@ def test_a_tree_of_deltas_agrees_with_plain_arrays(tmp_path, monkeypatch, row, b
         size, flat = min(old.size, new.size), old.reshape(-1)
         delta = Delta.between(lambda a, b, flat=flat: flat[a:b], size, new, new.shape)
         known.append((parent.after(delta, new.shape, line=step // 40)[0], new))
+        if step % 50 == 30:
+            parent.retire()
 
     for found, expected in known:
         rows = np.array([[0, len(expected) - 1], *random.integers(len(expected), size=(40, 2))])
@@ -43,6 +45,25 @@ def test_a_tree_of_deltas_agrees_with_plain_arrays(tmp_path, monkeypatch, row, b
         for part in [*parts, Selection.of(np.s_[..., 1:3])]:
             assert_same(found.select(part, Purpose.READ), part.take(expected))
         assert_same(found.span(7, 2000, Purpose.READ), expected.reshape(-1)[7:2000])
+
+
+def test_a_retired_value_leaves_the_budget_and_finds_rows_that_were_often_written_since(tmp_path):
+    room, first = memory.Memory(tmp_path, 1 << 30), np.zeros((1 << 16, 64), np.int32)
+    rows, values = Selection.of(indices=[0, 9999]), [Whole(first, DType.of("int32"), room)]
+    for step in range(1, 100):
+        count = 5000 if step == 1 else 1
+        delta = Delta(np.arange(count), np.full((count, 64), step, np.int32))
+        values.append(values[-1].after(delta, first.shape, line=0)[0])
+    assert room._sizes
+
+    values[1].retire()
+
+    assert not room._sizes
+    with pytest.raises(value.NotAtHandError):
+        values[1].select(rows, Purpose.PEEK)
+    for purpose in (Purpose.READ, Purpose.PEEK):
+        found = [held.select(rows, purpose)[:, 0].tolist() for held in values]
+        assert found == [[step, 0] for step in range(100)]
 
 
 def test_a_value_that_has_shrunk_takes_many_more_updates(tmp_path):
