@@ -88,6 +88,30 @@ def plain_predict(path):
     run(app)
 
 
+def plain_grpc(path):
+    """A servicer as grpcio's and TensorFlow's guides would have it."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import grpc
+    import tensorflow as tf
+    from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
+
+    model = tf.saved_model.load(path)
+    signature = model.signatures["serving_default"]
+
+    class Servicer(prediction_service_pb2_grpc.PredictionServiceServicer):
+        def Predict(self, request, context):
+            inputs = {name: tf.constant(tf.make_ndarray(p)) for name, p in request.inputs.items()}
+            outputs = {name: tf.make_tensor_proto(v) for name, v in signature(**inputs).items()}
+            return predict_pb2.PredictResponse(outputs=outputs)
+
+    server = grpc.server(ThreadPoolExecutor(16), options=[("grpc.max_receive_message_length", -1)])
+    prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(Servicer(), server)
+    server.add_insecure_port(f"127.0.0.1:{PORT}")
+    server.start()
+    server.wait_for_termination()
+
+
 if __name__ == "__main__":
     PORT = int(sys.argv[2])
     globals()[sys.argv[1]](*sys.argv[3:])

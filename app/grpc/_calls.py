@@ -15,6 +15,7 @@ from ...tensor import DeadlineExceededError, InvalidArgumentError, VarhouseError
 from ..service.access import Caller
 from ..service.call import Call
 from ..service.core import Service
+from ._bulk import MOST_GROWTH, parsed_bytes
 from ._methods import Method
 
 Context = Any
@@ -91,8 +92,10 @@ class Runner:
             ) from None
         if not isinstance(data, bytes):
             raise InvalidArgumentError("the call ended without a request")
-        limit = self._method.limit
-        call.service.limits.check_size(len(data), "the request", limit, "split it up")
+        if len(data) * MOST_GROWTH > call.service.settings.max_bytes_in_flight:
+            size = parsed_bytes(data, self._method.bulk)
+            remedy = "split it up, or send its tensors as raw bytes"
+            call.service.limits.check_memory(size, "parsing the request", remedy)
         call.hold(2 * len(data))  # The message, and the arrays that are made of it.
         try:
             return self._method.request.FromString(data)

@@ -13,7 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 from ...loader.tensorflow.schema import Message
 from .._settings import Role
 from ..service.call import Action, Call
-from ..service.limits import SizeLimit
+from ._bulk import Bulk
 
 _DESCRIPTORS = Path(__file__).with_name("services.binpb").read_bytes()
 
@@ -33,12 +33,12 @@ def message_class(full_name: str) -> Any:
 
 @dataclass(frozen=True)
 class Method:
-    """One unary method. A `role` of None makes it public, and `limit` bounds its request."""
+    """One unary method. A `role` of None makes it public. `bulk` has its request's raw tensors."""
 
     path: str
     handler: Handler
     role: Role | None
-    limit: SizeLimit
+    bulk: Bulk
     request: Any
     response: Any
 
@@ -51,15 +51,14 @@ class Methods:
         self._methods: list[Method] = []
 
     def add(
-        self, name: str, action: Action[..., Any] | None, limit: SizeLimit = "max_json_bytes"
+        self, name: str, action: Action[..., Any] | None, bulk: Bulk | None = None
     ) -> Callable[[Handler], Handler]:
-        """A request of many small parts grows in memory as JSON does, so it has JSON's limit."""
         described = POOL.FindServiceByName(self.service).methods_by_name[name]
         request, response = map(GetMessageClass, (described.input_type, described.output_type))
         path, role = f"/{self.service}/{name}", None if action is None else action.role
 
         def declare(handler: Handler) -> Handler:
-            self._methods.append(Method(path, handler, role, limit, request, response))
+            self._methods.append(Method(path, handler, role, bulk or {}, request, response))
             return handler
 
         return declare

@@ -111,6 +111,9 @@ def test_limits_apply_and_what_a_call_held_is_given_back(serve):
         with fails("RESOURCE_EXHAUSTED", "larger than max"):
             stubs.predict("m", sent(1 << 18))
 
+        with fails("RESOURCE_EXHAUSTED", "parsing the request would take"):
+            stubs.predict("m", {"item": {"tensor_shape": {"dim": [{}] * 50_000}}})
+
         def send(*metadata):
             return stubs.predictions.Predict.future(
                 predict_request("m", sent(50_000)), 60, metadata

@@ -1,0 +1,43 @@
+"""Bound the memory that a message will take once parsed, from its bytes alone.
+
+Raw tensors take what they were sent in. Elsewhere, two bytes can be a whole empty message.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+
+from ...loader.tensorflow.table import read_varint
+
+Bulk = Mapping[int, "Bulk"]
+"""The fields, by number, that lead to raw values. One that leads no further holds such values."""
+
+MOST_GROWTH = 32
+
+_MOST_FIELDS = 10_000
+_VARINT, _LENGTH_DELIMITED = 0, 2
+
+
+def parsed_bytes(data: bytes, bulk: Bulk) -> int:
+    """The most that `data` can take."""
+    raw = 0
+    with suppress(IndexError, ValueError):  # The parser will say that it is damaged.
+        for size in islice(_raw_sizes(memoryview(data), bulk), _MOST_FIELDS):
+            raw += size
+    return raw + (len(data) - raw) * MOST_GROWTH
+
+
+def _raw_sizes(data: memoryview, bulk: Bulk) -> Iterator[int]:
+    """For each field that is passed, how many bytes of raw values it holds itself."""
+    at = 0
+    while at < len(data):
+        tag, at = read_varint(data, at)
+        if tag & 7 not in (_VARINT, _LENGTH_DELIMITED):
+            return
+        length, at = read_varint(data, at)
+        payload = data[at : at + length] if tag & 7 == _LENGTH_DELIMITED else data[:0]
+        at += len(payload)
+        inner = bulk.get(tag >> 3)
+        yield len(payload) if inner == {} else 0
+        if inner:
+            yield from _raw_sizes(payload, inner)
