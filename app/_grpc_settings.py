@@ -3,7 +3,7 @@
 from pydantic import Field
 from pydantic_settings import BaseSettings
 
-from ._predict_settings import OptionalPath
+from ._predict_settings import OptionalFile, OptionalPath
 
 
 class GrpcSettings(BaseSettings):
@@ -11,7 +11,7 @@ class GrpcSettings(BaseSettings):
         None, ge=0, le=65535, description="serve gRPC on this port; 0 picks a free one"
     )
     grpc_socket_path: OptionalPath = Field(None, description="serve gRPC on this Unix socket")
-    ssl_config_file: OptionalPath = Field(
+    ssl_config_file: OptionalFile = Field(
         None, description="TensorFlow Serving's TLS file, for gRPC; by default it uses --tls-cert"
     )
     use_alts_credentials: bool = Field(False, description="secure gRPC with Google Cloud's ALTS")

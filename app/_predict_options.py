@@ -5,8 +5,8 @@ from dataclasses import fields
 
 from ..predict.door import Batching, Options, new_message
 from ..tensor import InvalidArgumentError
+from ._config_files import ConfigFile
 from ._settings import Settings
-from ._text_proto import read_message
 
 _NO_LIMIT_MS = (1 << 31) - 1
 """24 days, the longest timeout that TensorFlow takes."""
@@ -34,7 +34,8 @@ def _batching(settings: Settings, warn: Callable[[str], object]) -> Batching | N
         if file or given:
             raise InvalidArgumentError("found batching parameters; add --enable-batching too")
         return None
-    config = read_message("BatchingParameters", file) if file else new_message("BatchingParameters")
+    kind = "BatchingParameters"
+    config = ConfigFile(file).read(kind) if file else new_message(kind)
     found = {f.name: getattr(value, "value", value) for f, value in config.ListFields()}
     found["allowed_batch_sizes"] = tuple(config.allowed_batch_sizes)
     if found.pop("pad_variable_length_inputs", False):

@@ -6,20 +6,31 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, field_validator
 from pydantic_settings import BaseSettings, NoDecode
 
+from ..loader.trees import is_url
+
+
+def _path_or_url(given: object) -> object:
+    if isinstance(given, str) and given and not is_url(given):
+        return Path(given)
+    return given or None
+
+
 OptionalPath = Annotated[Path | None, BeforeValidator(lambda given: given or None)]
 """Deployment templates pass `--flag=` for a file that they do not have."""
+OptionalFile = Annotated[Path | str | None, BeforeValidator(_path_or_url)]
+"""The same, or a URL. That stays text, since a Path would drop one of its slashes."""
 
 
 class PredictSettings(BaseSettings):
     model_name: str | None = Field(None, description="names the model at --model-base-path")
     model_base_path: str | None = Field(None, description="a folder of numbered versions to watch")
-    model_config_file: OptionalPath = Field(
+    model_config_file: OptionalFile = Field(
         None, description="TensorFlow Serving's list of models, with policies and labels"
     )
     model_config_file_poll_wait_seconds: float = Field(
         0, ge=0, description="how often that file is read again; 0 for never"
     )
-    monitoring_config_file: OptionalPath = Field(
+    monitoring_config_file: OptionalFile = Field(
         None, description="TensorFlow Serving's file that names a second path for metrics"
     )
 
@@ -51,7 +62,7 @@ class PredictSettings(BaseSettings):
     tensorflow_inter_op_parallelism: int = Field(0, ge=0, description="ops that may run at once")
 
     enable_batching: bool = Field(False, description="join concurrent predictions into batches")
-    batching_parameters_file: OptionalPath = Field(
+    batching_parameters_file: OptionalFile = Field(
         None, description="TensorFlow Serving's batching file; the flags below override it"
     )
     max_batch_size: int | None = Field(None, description="rows in a batch; by default 1000")

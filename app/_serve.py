@@ -66,6 +66,9 @@ def serve(settings: Settings, notes: Sequence[str] = ()) -> None:
             _log.warning("%s", warning)
         for address in grpc_server.addresses(settings):
             _log.info("gRPC is on %s", address)
+        is_tensorflow_servings = settings.model_base_path or settings.model_config_file
+        if is_tensorflow_servings and not grpc_server.addresses(settings):
+            _log.info("gRPC is off; it needs --grpc-port, or --port beside --rest_api_port")
         _log.info("listening on %s; the role without a token is %s", url, anonymous)
         if settings.workers > 1:
             run_workers(config, listener)

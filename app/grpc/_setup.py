@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...tensor import InvalidArgumentError, UnavailableError
+from .._config_files import ConfigFile
 from .._settings import Settings
-from .._text_proto import read_message
 
 LARGEST_MESSAGE = (1 << 31) - 1
 """Protobuf's own limit."""
@@ -29,12 +29,12 @@ class Tls(NamedTuple):
 
 def read_tls(settings: Settings) -> Tls | None:
     """What `ssl_config_file` holds or, without one, the certificate that HTTPS has."""
-    file = settings.ssl_config_file
-    if file is None:
+    if settings.ssl_config_file is None:
         if settings.tls_key is None or settings.tls_cert is None:
             return None
         return Tls(settings.tls_key.read_bytes(), settings.tls_cert.read_bytes(), None)
-    config = read_message("SSLConfig", file, is_secret=True)
+    file = ConfigFile(settings.ssl_config_file)
+    config = file.read("SSLConfig", is_secret=True)
     client_ca = config.custom_ca.encode() if config.client_verify else None
     tls = Tls(config.server_key.encode(), config.server_cert.encode(), client_ca)
     context, expected = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "server_key and server_cert"

@@ -10,8 +10,8 @@ from ...loader.trees import RemotePath, TreePath, is_url
 from ...predict.door import MODEL_TYPES
 from ...runtime.names import check_name
 from ...tensor import InvalidArgumentError, PermissionDeniedError
+from .._config_files import ConfigFile
 from .._settings import Settings
-from .._text_proto import read_message
 from .folders import Policy, Watched, by_name, place_of
 
 Warn = Callable[[str], object]
@@ -22,11 +22,11 @@ def served_models(settings: Settings, warn: Warn = lambda _: None) -> list[Watch
     for prefix in settings.allowed_base_paths:
         _base_path(prefix)
     models = [Watched.parse(text) for text in settings.models]
-    file = settings.model_config_file
-    if file:
+    if settings.model_config_file:
         if settings.model_name or settings.model_base_path:
             warn("--model-name and --model-base-path are ignored beside --model-config-file")
-        models += file_models(file, read_message("ModelServerConfig", file), warn)
+        file = ConfigFile(settings.model_config_file)
+        models += file_models(file, file.read("ModelServerConfig"), warn)
     elif settings.model_base_path:
         name = settings.model_name or "default"
         check_name("model", name)
@@ -36,7 +36,7 @@ def served_models(settings: Settings, warn: Warn = lambda _: None) -> list[Watch
     return list(by_name(models).values())
 
 
-def file_models(file: Path, config: Any, warn: Warn) -> list[Watched]:
+def file_models(file: ConfigFile, config: Any, warn: Warn) -> list[Watched]:
     """The models of the ModelServerConfig that was read from `file`."""
     try:
         return _listed(config, _base_path, warn)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from ...predict.door import new_message
 from ...tensor import VarhouseError
+from .._config_files import ConfigFile
 from .._settings import Settings
-from .._text_proto import read_message
 from .config import file_models, sent_models, served_models
 from .folders import Watched, by_name
 
@@ -43,7 +43,8 @@ class ModelConfig:
         self._settings, self._watch = settings, watch
         self._shared_file = shared / "model-config" if shared else None
         self._poll_seconds = settings.model_config_file_poll_wait_seconds
-        self._follows_file = bool(settings.model_config_file and self._poll_seconds)
+        file = settings.model_config_file
+        self._followed = ConfigFile(file) if file and self._poll_seconds else None
         self._lock = threading.Lock()
         self._sent: _Sent | None = None
         self._file_config: object = None
@@ -58,7 +59,7 @@ class ModelConfig:
 
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="varhouse-config", daemon=True)
-        if self._follows_file or shared:
+        if self._followed or shared:
             self._thread.start()
 
     def replace(self, config: Any) -> Future[None]:
@@ -89,9 +90,9 @@ class ModelConfig:
             with self._lock:
                 try:
                     self._take_shared()
-                    if self._follows_file and time.monotonic() >= file_due:
+                    if self._followed and time.monotonic() >= file_due:
                         file_due = time.monotonic() + self._poll_seconds
-                        self._take_file()
+                        self._take_file(self._followed)
                         self._reported = None
                 except (VarhouseError, OSError) as error:
                     if str(error) != self._reported:
@@ -103,16 +104,15 @@ class ModelConfig:
             return
         sent = _Sent(*self._shared_file.read_bytes().split(b"\n", 1))
         if sent != self._sent:
-            self._sent = sent
-            if sent.file_mark == self._file_mark():
+            stands, self._sent = sent.file_mark == self._file_mark(), sent
+            if stands:
                 self._watch(self._models_of(sent))
                 self._file_config = None
 
-    def _take_file(self) -> None:
-        file = self._settings.model_config_file
-        if file is None or (self._sent and self._sent.file_mark == self._file_mark()):
+    def _take_file(self, file: ConfigFile) -> None:
+        if self._file_config is None and self._sent and self._sent.file_mark == file.mark():
             return
-        config = read_message("ModelServerConfig", file)
+        config = file.read("ModelServerConfig")
         if config != self._file_config:
             self._watch(self._with_paths(file_models(file, config, _log.warning)))
             self._file_config = config
@@ -126,8 +126,4 @@ class ModelConfig:
         return list(by_name(self._paths + models).values())
 
     def _file_mark(self) -> bytes:
-        """It changes when a config file that is followed is written."""
-        file = self._settings.model_config_file
-        if file is None or not self._follows_file or not file.exists():
-            return b""
-        return b"%d" % file.stat().st_mtime_ns
+        return self._followed.mark() if self._followed else b""

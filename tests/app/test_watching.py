@@ -12,7 +12,10 @@ from support.servers import RECOMMENDER, Server, eventually, settings_for
 from support.web import Relay, file_server, serving
 
 from varhouse import loader
+from varhouse.app._monitoring import monitoring_path
+from varhouse.app._predict_options import predict_options
 from varhouse.app.service.core import Service
+from varhouse.app.watch.config import served_models
 from varhouse.app.watch.reloading import ModelConfig
 from varhouse.predict.door import new_message
 from varhouse.storage.records import Address
@@ -189,9 +192,14 @@ def test_a_broken_model_in_the_config_leaves_a_server_with_others_ready(tmp_path
         assert failure(service, 1, "broken")
 
 
-def test_a_sent_config_stands_until_the_file_is_written(tmp_path):
-    base, config = export(tmp_path / "models/m/1").parent, tmp_path / "models.config"
-    config.write_text(listing(m=base))
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_sent_config_stands_until_the_file_is_written(bucket, tmp_path, is_remote):
+    def write(text):
+        (tmp_path / "config").write_text(text)
+        return bucket.upload(tmp_path / "config", "config") if is_remote else tmp_path / "config"
+
+    base = export(tmp_path / "models/m/1").parent
+    config = write(listing(m=base))
     flags = {"model_config_file": config, "model_config_file_poll_wait_seconds": 0.01}
     with running(tmp_path / "store", allowed_base_paths=[str(base.parent)], **flags) as service:
         eventually(service.watcher.is_ready)
@@ -204,8 +212,24 @@ def test_a_sent_config_stands_until_the_file_is_written(tmp_path):
             service.config.replace(message(sent=base, broken=base.parent / "broken")).result(60)
         assert service.watcher.is_ready()
 
-        config.write_text(listing(m=base))
-        eventually(lambda: (live(service), live(service, "sent")) == (1, None))
+        write(listing(next=base))
+        eventually(lambda: (live(service, "next"), live(service, "sent")) == (1, None))
+        write(listing(m=base))  # In a bucket, it is now as it was when the config was sent.
+        eventually(lambda: (live(service), live(service, "next")) == (1, None))
+
+
+def test_every_config_file_may_be_in_a_bucket(bucket, tmp_path):
+    files = {
+        "batching_parameters_file": bucket.put("batching", "max_batch_size { value: 7 }"),
+        "monitoring_config_file": bucket.put("metrics", "prometheus_config { enable: true }"),
+    }
+    settings = settings_for(tmp_path, enable_batching=True, **files)
+    assert predict_options(settings).batching.max_batch_size == 7
+    assert monitoring_path(settings) == "/monitoring/prometheus/metrics"
+
+    absent = f"{bucket.url}/absent"
+    with pytest.raises(InvalidArgumentError, match=f"Config in {absent}, found no such file"):
+        served_models(settings_for(tmp_path, model_config_file=f"{absent}?token=secret"))
 
 
 def test_a_sent_config_names_only_what_is_allowed(bucket, tmp_path):
