@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..tensor import InvalidArgumentError, MismatchError, UnavailableError
+from ..tensor import InvalidArgumentError, UnavailableError
 from ..tensor.dtypes import Array
 from ._options import Batching
 from ._signature import Tensors
@@ -47,7 +47,10 @@ class Batcher:
     async def submit(
         self, queue: Hashable, inputs: Tensors, run: Run, observe: Callable[[int], object]
     ) -> Tensors:
-        """Requests of one `queue` share a `run`. `observe` is told each batch's size."""
+        """Requests of one `queue` share a `run`. `observe` is told each batch's size.
+
+        All `inputs` have the same number of rows.
+        """
         rows, limit = self._rows(inputs), self._options.max_batch_size
         key = queue, tuple(value.shape[1:] for _, value in sorted(inputs.items()))
         batch = self._open.get(key)
@@ -72,15 +75,7 @@ class Batcher:
         return await answer
 
     def _rows(self, inputs: Tensors) -> int:
-        (first, rows), *others = ((alias, len(value)) for alias, value in inputs.items())
-        uneven = [(alias, size) for alias, size in others if size != rows]
-        if uneven:
-            raise MismatchError.of(
-                [
-                    (alias, f"found {size} rows, but {first!r} has {rows}; batching needs as many")
-                    for alias, size in uneven
-                ]
-            )
+        rows = len(next(iter(inputs.values())))
         if rows > self._options.max_batch_size:
             raise InvalidArgumentError(
                 f"the request has {rows} rows, past max_batch_size of "
@@ -113,7 +108,7 @@ class Batcher:
         if not requests:
             return
         try:
-            outputs = await self._run(requests, run)
+            answers = await self._answers(requests, run)
         except Exception as error:
             if len(requests) > 1 and isinstance(error, InvalidArgumentError):
                 await self._settle(requests[: len(requests) // 2], run)
@@ -123,10 +118,20 @@ class Batcher:
                 if not answer.done():
                     answer.set_exception(error)
             return
-        bounds = pairwise(accumulate((rows for _, rows, _ in requests), initial=0))
-        for (_, _, answer), (start, stop) in zip(requests, bounds, strict=True):
+        for (_, _, answer), outputs in zip(requests, answers, strict=True):
             if not answer.done():
-                answer.set_result({a: v[start:stop] for a, v in outputs.items()})
+                answer.set_result(outputs)
+
+    async def _answers(self, requests: list[_Request], run: Run) -> list[Tensors]:
+        try:
+            outputs = await self._run(requests, run)
+        except InvalidArgumentError:
+            if len(requests) > 1:
+                raise
+            # If its first axis is not one of rows, it can be neither padded nor split.
+            return await run([requests[0].inputs])
+        bounds = pairwise(accumulate((rows for _, rows, _ in requests), initial=0))
+        return [{a: v[start:stop] for a, v in outputs.items()} for start, stop in bounds]
 
     async def _run(self, requests: list[_Request], run: Run) -> Tensors:
         joined = {a: np.concatenate([r.inputs[a] for r in requests]) for a in requests[0].inputs}
@@ -140,10 +145,7 @@ class Batcher:
             rows = len(next(iter(piece.values())))
             for alias, value in outputs.items():
                 if value.shape[:1] != (rows,) or value.shape[1:] != results[0][alias].shape[1:]:
-                    raise InvalidArgumentError(
-                        f"output {alias!r} has shape {list(value.shape)} for a batch of {rows} "
-                        "rows, so it cannot be split; serve this model without batching"
-                    )
+                    raise InvalidArgumentError(f"output {alias!r} lacks a row for each input row")
         return {a: np.concatenate([r[a] for r in results]) for a in results[0]}
 
     def _padded(self, value: Array) -> Array:

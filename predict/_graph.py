@@ -184,6 +184,7 @@ class Graph:
             writes=self._writes(name),
             has_steady_cost=self._steady[name] and not effects.may_linger,
             leaves_process=bool(effects.unsafe),
+            has_parts=len(inputs) + len(outputs) > len(signature.inputs) + len(signature.outputs),
             refusal=self._refusal(name, {**inputs, **outputs}),
         )
 

@@ -337,7 +337,9 @@ def _in_thread(threads: Executor | None, work: Callable[[], T]) -> asyncio.Futur
 
 
 def _has_rows(inputs: Tensors) -> bool:
-    return all(value.ndim and len(value) for value in inputs.values())
+    """The same number in each. The parts of a ragged input, for one, do not."""
+    sizes = {len(value) if value.ndim else 0 for value in inputs.values()}
+    return len(sizes) == 1 and 0 not in sizes
 
 
 def _cannot_predict(head: Head, why: VarhouseError) -> VarhouseError:

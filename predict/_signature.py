@@ -24,7 +24,7 @@ class LoadedSignature:
     `defaults` stand in for inputs that a request leaves out. `reads` are the variables that it
     uses, and `writes` maps each that it changes to the nodes that it changes it through. It
     `has_steady_cost` if inputs of the same shapes take the same time, whatever their values.
-    `refusal` says why it cannot run, if it cannot.
+    It `has_parts` if a tensor is sparse or ragged. `refusal` says why it cannot run, if it cannot.
     """
 
     name: str
@@ -37,13 +37,15 @@ class LoadedSignature:
     writes: Mapping[str, list[RestoreTarget]]
     has_steady_cost: bool
     leaves_process: bool
+    has_parts: bool
     refusal: str | None
 
     @cached_property
     def has_batch_axis(self) -> bool:
-        """Whether every tensor leaves the size of its first axis open."""
+        """Whether every tensor is dense, and leaves the size of its first axis open."""
         shapes = [spec.shape for spec in (*self.inputs.values(), *self.outputs.values())]
-        return bool(self.inputs) and all(s is None or s[:1] == (None,) for s in shapes)
+        is_open = all(shape is None or shape[:1] == (None,) for shape in shapes)
+        return is_open and bool(self.inputs) and not self.has_parts
 
     def accept(self, values: Mapping[str, Any]) -> Tensors:
         """Arrays from arrays or JSON values, or one error that names every input at fault.

@@ -178,6 +178,14 @@ def test_concurrent_requests_share_a_padded_batch_and_a_bad_one_fails_alone(serv
     assert b'varhouse_batch_rows_count{model="zoo"}' in server.request("GET", "/metrics").data
 
 
+def test_a_signature_with_a_ragged_output_runs_unbatched(server, graph):
+    with server.client() as client:
+        model = client.model("unusual")
+        model.add_version(graph("unusual_signatures"))
+        found = model.predict({"text": ["a b", "c", "d", "e", "f"]}, signature="ragged")
+    assert found["words_1"].tolist() == [0, 2, 3, 4, 5, 6]
+
+
 def test_a_signature_that_never_ends_times_out(server):
     assert ask(server, "zoo", signature_name="spin").status == 504
     assert factor(server, "zoo") == 3
