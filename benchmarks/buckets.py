@@ -42,7 +42,7 @@ def written(server):
     return int(re.search(r"wchar: (\d+)", Path(f"/proc/{server.pid}/io").read_text())[1])
 
 
-def measure(server, store, folder, name, tensors):
+def measure(server, store, folder, name, tensors, *, reads):
     path = loader.save(tensors, folder / name).path
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     keys = {str(file.relative_to(folder)): file for file in files}
@@ -54,7 +54,8 @@ def measure(server, store, folder, name, tensors):
     listing = subprocess.run([VARHOUSE, "ls", url], capture_output=True, text=True, check=True)
     assert "table" in listing.stdout
     sent = written(server) - before
-    print(f"\nls of {name} fetched at most {sent:,} of {size:,} bytes: {sent / size:.3%}")
+    print(f"\nls of {name} fetched at most {sent:,} of {size:,} bytes: {sent / size:.3%}", end="")
+    print(f"  target 1%: {'met' if sent < size / 100 else 'MISSED'}", flush=True)
 
     def read():
         with loader.open(url) as source:
@@ -68,7 +69,8 @@ def measure(server, store, folder, name, tensors):
         return [store.get(key).bytes() for key in keys]
 
     contenders = {"varhouse": read, "a plain download, unverified": download}
-    report(f"Read all of {name}", race(contenders, rounds=3, check=check))
+    if reads:
+        report(f"Read all of {name}", race(contenders, rounds=3, check=check))
     store.delete(list(keys))
     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -86,7 +88,7 @@ def main():
         store = S3Store("models", client_options={"allow_http": True, "timeout": "10m"})
         wait_for(store)
         for name in ("checkpoint", "model.safetensors", "model.h5"):
-            measure(server, store, folder, name, tensors)
+            measure(server, store, folder, name, tensors, reads=name == "checkpoint")
 
 
 if __name__ == "__main__":

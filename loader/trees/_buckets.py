@@ -38,17 +38,22 @@ def bucket_path(scheme: str, rest: str) -> RemotePath:
     # A plus is part of many a secret, and never means a space here.
     options = dict(parse_qsl(query.replace("+", "%2B")))
     if scheme == "s3":
-        options = _tensorflow_endpoint() | options
+        options = _tensorflow_options() | options
     return RemotePath(_Bucket(f"{scheme}://{name}", options), "") / key
 
 
-def _tensorflow_endpoint() -> dict[str, str]:
-    """The server that TensorFlow's own variables name, which obstore does not know."""
-    endpoint = os.environ.get("S3_ENDPOINT")
-    if not endpoint or os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT"):
-        return {}
-    scheme = "http" if os.environ.get("S3_USE_HTTPS") == "0" else "https"
-    return {"endpoint": endpoint if "://" in endpoint else f"{scheme}://{endpoint}"}
+def _tensorflow_options() -> dict[str, str]:
+    """What TensorFlow's own variables say, which obstore does not know. AWS's come first."""
+    env, options = os.environ.get, dict[str, str]()
+    endpoint, region = env("S3_ENDPOINT"), env("S3_REGION")
+    if endpoint and not (env("AWS_ENDPOINT_URL") or env("AWS_ENDPOINT")):
+        scheme = "http" if env("S3_USE_HTTPS") == "0" else "https"
+        options["endpoint"] = endpoint if "://" in endpoint else f"{scheme}://{endpoint}"
+    if region and not (env("AWS_REGION") or env("AWS_DEFAULT_REGION")):
+        options["region"] = region
+    if env("S3_VERIFY_SSL") == "0":
+        options["allow_invalid_certificates"] = "true"
+    return options
 
 
 class _Bucket:

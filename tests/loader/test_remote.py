@@ -208,6 +208,22 @@ def test_tensorflows_variables_name_the_endpoint(bucket, monkeypatch):
     assert_same_model(bucket.upload(RECOMMENDER, "m"), RECOMMENDER)
 
 
+def test_a_buckets_certificate_is_checked_unless_tensorflows_variable_says_not(
+    bucket, tmp_path, monkeypatch
+):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        tmp_path / "pem"
+    )
+    with serving(file_server(tmp_path), ssl_certfile=tmp_path / "pem") as port:
+        (tmp_path / "test").mkdir()
+        (tmp_path / "test" / "file").write_text("four")
+        url = f"s3://test/file?endpoint=https://127.0.0.1:{port}"
+        with pytest.raises(UnavailableError):
+            locate(url).entry()
+        monkeypatch.setenv("S3_VERIFY_SSL", "0")
+        assert locate(url).entry().size == 4
+
+
 def test_the_right_to_one_prefix_is_enough_also_over_googles_protocol(bucket):
     anyone = {"Effect": "Allow", "Principal": {"AWS": ["*"]}}
     inside = {"StringLike": {"s3:prefix": [f"{bucket.prefix}/m/*"]}}
