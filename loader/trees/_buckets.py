@@ -7,13 +7,13 @@ from collections.abc import Generator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
-from urllib.parse import parse_qsl
 
 from obstore import exceptions
 from obstore.store import from_url
 
 from ...tensor import InvalidArgumentError, NotFoundError, PermissionDeniedError, UnavailableError
 from ...tensor.buffers import Buffer
+from ..bucket_options import BucketOptions
 from ..bucket_threads import require_bucket_threads
 from ._remote import Entry, Listing, RemotePath, changed
 
@@ -35,10 +35,7 @@ def bucket_path(scheme: str, rest: str) -> RemotePath:
             f"expected {scheme}://BUCKET/PATH, with no `..` or control character, found "
             f"{place.rpartition('@')[2]!r}"
         )
-    # A plus is part of many a secret, and never means a space here.
-    options = dict(parse_qsl(query.replace("+", "%2B")))
-    if scheme == "s3":
-        options = _tensorflow_options() | options
+    options = BucketOptions.of(query, _tensorflow_options() if scheme == "s3" else None)
     return RemotePath(_Bucket(f"{scheme}://{name}", options), "") / key
 
 
@@ -61,11 +58,14 @@ class _Bucket:
 
     can_list = True
 
-    def __init__(self, url: str, options: Any) -> None:
+    def __init__(self, url: str, options: BucketOptions) -> None:
         self.url = url
         try:
             self._store: Any = from_url(
-                url, config=options or None, client_options=_CLIENT, retry_config=_RETRY
+                url,
+                config=options.store,
+                client_options=_CLIENT | options.client,
+                retry_config=_RETRY,
             )
         except (exceptions.BaseError, ValueError) as error:
             raise InvalidArgumentError(f"cannot use {url}: {_reason(error)}") from None

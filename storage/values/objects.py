@@ -9,11 +9,12 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
 from obstore.exceptions import BaseError, GenericError
 from obstore.store import from_url
 
+from ...loader.bucket_options import BucketOptions
 from ...loader.bucket_threads import require_bucket_threads
 from ...runtime.forks import on_fork
 from ...tensor import InvalidArgumentError, UnavailableError
@@ -48,17 +49,17 @@ class Objects:
     def __init__(self, url: str, identity: str) -> None:
         parts = urlsplit(url)
         self.url = parts._replace(query="").geturl().rstrip("/")
-        config: Any = dict(parse_qsl(parts.query)) or None
+        given = BucketOptions.of(parts.query)
 
         def connect(silence: float, retries: Any) -> Any:
-            options: Any = {
+            options: Any = given.client | {
                 "allow_http": True,  # The endpoint's own scheme decides about TLS.
                 "timeout": "1h",
                 "connect_timeout": "5s",
                 "read_timeout": timedelta(seconds=silence),
             }
             place = f"{self.url}/{identity}"
-            return from_url(place, config=config, client_options=options, retry_config=retries)
+            return from_url(place, config=given.store, client_options=options, retry_config=retries)
 
         try:
             self._store: Any = connect(_SILENCE_SECONDS, _RETRIES)
