@@ -30,7 +30,8 @@ class ConfigFile:
         try:
             if len(data) > _MAX_FILE_BYTES:
                 raise ValueError(f"it passes the limit of {_MAX_FILE_BYTES} bytes")
-            return text_format.Parse(data.decode("utf-8-sig"), new_message(kind))
+            text = data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+            return text_format.Parse(text, new_message(kind))
         except (text_format.ParseError, ValueError) as error:
             why = str(error).replace("varhouse.tf.", "")[:400]
             if is_secret:

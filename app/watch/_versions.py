@@ -43,6 +43,13 @@ class _Failed(NamedTuple):
     retry_at: float
 
 
+class _Outage(NamedTuple):
+    """Why a model's folder cannot be looked into."""
+
+    error: str
+    retry_at: float
+
+
 class Versions:
     """What the watcher knows of one model. Its thread calls `follow` and `retire`; any may ask.
 
@@ -62,8 +69,7 @@ class Versions:
         self._outcomes: dict[int | None, _Imported | _Failed] = {}
         self._stamps_seen: dict[int | None, str] = {}
         self._loading: Address | None = None
-        self._outage: _Failed | None = None
-        """Why its folder cannot be looked into."""
+        self._outage: _Outage | None = None
         self.has_failed = False
         """Whether something went wrong, and it has no version to serve."""
 
@@ -77,13 +83,13 @@ class Versions:
 
     def pending(self) -> list[VersionInfo]:
         outcomes, outage, loading = self._outcomes.copy(), self._outage, self._loading
-        if outage is not None and self.has_failed:
-            outcomes[None] = outage
         found = {
             number: VersionInfo(number or 0, "END", None, outcome.error)
             for number, outcome in outcomes.items()
             if isinstance(outcome, _Failed)
         }
+        if outage is not None and self.has_failed:
+            found[None] = VersionInfo(0, "END", None, outage.error)
         if loading is not None:
             found[loading.version] = VersionInfo(loading.version or 0, "LOADING", None)
         return list(found.values())
@@ -92,13 +98,16 @@ class Versions:
         """Returns what fails, if the model is new or changed, or has nothing to serve.
 
         If it `is_awaited`, the caller may have mended something, so that is tried again at once.
+        That caller is also told of a folder that is merely empty.
         """
         is_new = self._synced != model or (is_awaited and self.has_failed)
         if is_awaited or self._outage is None or time.monotonic() >= self._outage.retry_at:
             self._try_to_sync(model, is_new)
-        outcomes = (self._outage, *self._outcomes.values())
-        failures = [outcome.error for outcome in outcomes if isinstance(outcome, _Failed)]
-        self.has_failed = bool(failures) and self._backend.find(Address(self._name)) is None
+        failures = [self._outage.error] if self._outage else []
+        failures += (found.error for found in self._outcomes.values() if isinstance(found, _Failed))
+        self.has_failed = bool(failures) and not self._serves()
+        if is_awaited and not failures and not self._serves():
+            return [f"{model.path} has no version to serve yet"]
         return failures if is_new or self.has_failed else []
 
     def retire(self) -> None:
@@ -119,7 +128,7 @@ class Versions:
             # One that is slow to fail must leave most of the time to the other models.
             now = time.monotonic()
             pause = min(max(4 * (now - began), OUTAGE_RETRY_SECONDS), _RETRY_SECONDS)
-            self._outage = _Failed("", str(error), now + pause)
+            self._outage = _Outage(str(error), now + pause)
         else:
             if self._outage is not None:
                 _log.info("the versions of model %r can be looked for again", self._name)
@@ -149,6 +158,10 @@ class Versions:
         if live:  # With nothing to take over, say when a mount is gone, the old one serves on.
             self._end_others(live)
         self._synced = model
+
+    def _serves(self) -> bool:
+        """Any version, be it watched or uploaded."""
+        return self._backend.find(Address(self._name)) is not None
 
     def _served(self) -> list[int]:
         origins = self._backend.origins(self._name)

@@ -91,5 +91,7 @@ def afresh(path: TreePath) -> TreePath:
 
 
 def numbered(base: TreePath) -> dict[int, TreePath]:
-    paths = sorted(base.iterdir(), key=str) if base.is_dir() else []
+    # A bucket lists nothing where there is no folder, and asking first would cost a request.
+    may_list = isinstance(base, RemotePath) or base.is_dir()
+    paths = sorted(base.iterdir(), key=str) if may_list else []
     return {int(p.name): p for p in paths if _NUMBER.fullmatch(p.name) and p.is_dir()}

@@ -18,6 +18,8 @@ from .folders import Watched, by_name
 
 _log = logging.getLogger("varhouse")
 _WORKERS_POLL_SECONDS = 0.1
+_CLOSING_SECONDS = 1
+"""The thread may be waiting for a silent bucket, and holds nothing that needs closing."""
 
 
 class _Sent(NamedTuple):
@@ -81,7 +83,7 @@ class ModelConfig:
     def close(self) -> None:
         self._closing.set()
         if self._thread.ident:
-            self._thread.join()
+            self._thread.join(_CLOSING_SECONDS)
 
     def _run(self) -> None:
         file_due = time.monotonic() + self._poll_seconds

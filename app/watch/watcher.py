@@ -101,6 +101,8 @@ class Watcher:
     def _round(self, wanted: dict[str, Watched], *, is_awaited: bool) -> list[VarhouseError]:
         problems: list[VarhouseError] = []
         for name in [*wanted, *({*self._versions, *self._starting} - wanted.keys())]:
+            if self._closing.is_set():  # A silent bucket takes long over each of its models.
+                return [UnavailableError("the server is stopping")]
             try:
                 for failure in self._look_after(name, wanted.get(name), is_awaited):
                     problems.append(FailedPreconditionError(f"model {name!r} failed: {failure}"))

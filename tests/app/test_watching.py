@@ -189,7 +189,7 @@ def test_a_broken_model_in_the_config_leaves_a_server_with_others_ready(tmp_path
         assert service.watcher.is_ready()
     with running(tmp_path / "new-replica", **flags) as service:
         eventually(service.watcher.is_ready)
-        assert failure(service, 1, "broken")
+        eventually(lambda: failure(service, 1, "broken"))
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
@@ -210,6 +210,8 @@ def test_a_sent_config_stands_until_the_file_is_written(bucket, tmp_path, is_rem
         (tmp_path / "models/broken/1/variables").mkdir(parents=True)
         with pytest.raises(FailedPreconditionError, match=r"'broken' failed.*no saved_model\.pb"):
             service.config.replace(message(sent=base, broken=base.parent / "broken")).result(60)
+        with pytest.raises(FailedPreconditionError, match="typo has no version to serve"):
+            service.config.replace(message(sent=base, typo=base.parent / "typo")).result(60)
         assert service.watcher.is_ready()
 
         write(listing(next=base))
