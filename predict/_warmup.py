@@ -24,7 +24,6 @@ from ._weights import Weights
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 
 _MAX_RECORDS = 1000  # TensorFlow Serving's limit.
-_MAX_ELEMENTS = 1 << 28  # A TensorProto of a few bytes can stand for any number of values.
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 
 

@@ -3,9 +3,10 @@
 Raw tensors take what they were sent in. Elsewhere, two bytes can be a whole empty message.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 from ...loader.tensorflow.table import read_varint
 
@@ -16,6 +17,17 @@ MOST_GROWTH = 32
 
 _MOST_FIELDS = 10_000
 _VARINT, _LENGTH_DELIMITED = 0, 2
+
+
+def bulk_of(message: Any, paths: Iterable[str]) -> Bulk:
+    """From a message's descriptor, and dotted paths to the fields that hold raw values."""
+    bulk: dict[int, Any] = {}
+    for path in paths:
+        inner, described = bulk, message
+        for name in path.split("."):
+            field = described.fields_by_name[name]
+            inner, described = inner.setdefault(field.number, {}), field.message_type
+    return bulk
 
 
 def parsed_bytes(data: bytes, bulk: Bulk) -> int:

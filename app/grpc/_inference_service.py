@@ -10,14 +10,15 @@ from ...tensor.source import about
 from ...wire import descriptions, inference
 from ..service import health, predictions
 from ..service.call import Call
-from ._bulk import Bulk
 from ._methods import Methods
 from ._tensors import add_infer_output, infer_input
 
 methods = Methods("inference.GRPCInferenceService")
 
-_BULK: Bulk = {7: {}, 5: {5: {6: {}, 7: {}, 8: {}}}}
-"""raw_input_contents, and in each input's `contents` the floats and the strings."""
+_RAW_FIELDS = [
+    "raw_input_contents",
+    *(f"inputs.contents.{kind}_contents" for kind in ("fp32", "fp64", "bytes")),
+]
 
 
 def _address(model: str, version: str) -> Address:
@@ -27,7 +28,7 @@ def _address(model: str, version: str) -> Address:
     return Address(model, None, version or None)
 
 
-@methods.add("ModelInfer", predictions.predict, _BULK)
+@methods.add("ModelInfer", predictions.predict, _RAW_FIELDS)
 async def infer(call: Call, request: Message, response: Message) -> None:
     call.address = _address(request.model_name, request.model_version)
     call.service.limits.check_count(len(request.inputs) + len(request.outputs), "tensors")

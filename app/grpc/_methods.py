@@ -1,6 +1,6 @@
 """Declare the methods of a gRPC service, each with the action that it carries."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 from ...loader.tensorflow.schema import Message
 from .._settings import Role
 from ..service.call import Action, Call
-from ._bulk import Bulk
+from ._bulk import Bulk, bulk_of
 
 _DESCRIPTORS = Path(__file__).with_name("services.binpb").read_bytes()
 
@@ -51,14 +51,15 @@ class Methods:
         self._methods: list[Method] = []
 
     def add(
-        self, name: str, action: Action[..., Any] | None, bulk: Bulk | None = None
+        self, name: str, action: Action[..., Any] | None, raw_fields: Iterable[str] = ()
     ) -> Callable[[Handler], Handler]:
         described = POOL.FindServiceByName(self.service).methods_by_name[name]
         request, response = map(GetMessageClass, (described.input_type, described.output_type))
         path, role = f"/{self.service}/{name}", None if action is None else action.role
+        bulk = bulk_of(described.input_type, raw_fields)
 
         def declare(handler: Handler) -> Handler:
-            self._methods.append(Method(path, handler, role, bulk or {}, request, response))
+            self._methods.append(Method(path, handler, role, bulk, request, response))
             return handler
 
         return declare

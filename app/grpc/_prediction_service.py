@@ -10,15 +10,15 @@ from ...tensor.source import about
 from ..service import predictions
 from ..service.call import Call
 from ..service.predictions import Examples
-from ._bulk import Bulk
 from ._methods import Methods, message_class
 from ._tensors import DeclaredTensor, fill_tensor_proto
 
 methods = Methods("tensorflow.serving.PredictionService")
 
 _CLASSIFY, _REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
-_BULK: Bulk = {2: {2: {4: {}, 5: {}, 6: {}, 8: {}}}}
-"""In each value of `inputs`: tensor_content, float_val, double_val and string_val."""
+_RAW_FIELDS = [
+    f"inputs.value.{name}" for name in ("tensor_content", "float_val", "double_val", "string_val")
+]
 _SMALL_MESSAGE_BYTES = 32
 """What a message of one number takes in memory."""
 
@@ -37,7 +37,7 @@ def _name_answer(spec: Message, call: Call, signature: str) -> None:
     spec.version.value = call.answered_at.version
 
 
-@methods.add("Predict", predictions.predict, _BULK)
+@methods.add("Predict", predictions.predict, _RAW_FIELDS)
 async def predict(call: Call, request: Message, response: Message) -> None:
     call.address = address_of(request.model_spec)
     name = request.model_spec.signature_name or DEFAULT_SIGNATURE
