@@ -36,6 +36,9 @@ spec:
           env:
             - name: VARHOUSE_MAX_BYTES_IN_FLIGHT
               value: 1GiB
+            # A pod that passes its limit of ephemeral storage is evicted.
+            - name: VARHOUSE_MAX_CACHE_BYTES
+              value: 16GiB
             # A Service balances connections and not calls, so have gRPC clients connect anew.
             - name: VARHOUSE_GRPC_CHANNEL_ARGUMENTS
               value: grpc.max_connection_age_ms=60000
