@@ -46,7 +46,7 @@ def plan_commit(parent: StoredRevision, operations: Sequence[Operation], limit: 
         return plan
     # Ids go with their rows, so a branch claims a table and what it indexes together.
     claimed = written | parent.tables.claimed_with(written)
-    return dict.fromkeys(sorted(claimed), Step("unchanged")) | plan
+    return plan | dict.fromkeys(sorted(claimed - plan.keys()), Step("unchanged"))
 
 
 def plan_revert(parent: StoredRevision, target: StoredRevision) -> Plan:
