@@ -164,8 +164,11 @@ class Database(ABC):
         """
 
     @abstractmethod
-    def ticks(self, stop: threading.Event) -> Iterator[None]:
-        """Yield at the start, and soon after any process has written, until `stop` is set."""
+    def ticks(self, stop: threading.Event, is_awaited: threading.Event) -> Iterator[None]:
+        """Yield at the start, and soon after any process has written, until `stop` is set.
+
+        It may rest until `is_awaited` is set, which the caller also does when it stops.
+        """
 
     def tidy(self) -> None:  # noqa: B027
         """Give back the space of deleted rows, and whatever else is no longer needed."""

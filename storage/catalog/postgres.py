@@ -238,7 +238,7 @@ class PostgreSQL(Database):
                     if connection.info.transaction_status != TransactionStatus.ACTIVE:
                         connection.execute("SELECT 1", prepare=False)
 
-    def ticks(self, stop: threading.Event) -> Iterator[None]:
+    def ticks(self, stop: threading.Event, is_awaited: threading.Event) -> Iterator[None]:
         while not stop.is_set():
             try:
                 with closing(self._connect()) as connection:

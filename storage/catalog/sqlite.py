@@ -173,9 +173,9 @@ class SQLite(Database):
             lock = FileLock.take(self._locks / name, deadline, shared=shared)
             return lock.release if lock else None
 
-    def ticks(self, stop: threading.Event) -> Iterator[None]:
+    def ticks(self, stop: threading.Event, is_awaited: threading.Event) -> Iterator[None]:
         seen = None
-        while not stop.wait(_POLL_SECONDS):
+        while is_awaited.wait() and not stop.wait(_POLL_SECONDS):
             now = None
             with suppress(VarhouseError):  # Waiters meet the error themselves.
                 now = self.session().one("SELECT total(writes) FROM model_counters")

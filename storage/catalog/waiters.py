@@ -49,7 +49,7 @@ class Waiters:
     def _start_afresh(self) -> None:
         self._changed = threading.Condition()
         self._watches: dict[str, _Watch] = {}
-        self._stop = threading.Event()
+        self._stop, self._is_awaited = threading.Event(), threading.Event()
         self._threads: list[threading.Thread] = []
 
     def when(
@@ -62,6 +62,7 @@ class Waiters:
             watch = self._watches.setdefault(address.model, _Watch())
             watch.waiters.add(waiter)
             watch.due.add(waiter)
+            self._is_awaited.set()
             self._changed.notify()
             if not self._threads:
                 self._start(self._listen, "varhouse-listen")
@@ -78,6 +79,7 @@ class Waiters:
     def close(self) -> None:
         with self._changed:
             self._stop.set()
+            self._is_awaited.set()
             self._changed.notify()
             waiters = [waiter for watch in self._watches.values() for waiter in watch.waiters]
         _fail(waiters, closed())
@@ -95,9 +97,11 @@ class Waiters:
                 watch.due.discard(waiter)
                 if not watch.waiters:
                     del self._watches[waiter.address.model]
+            if not self._watches and not self._stop.is_set():
+                self._is_awaited.clear()
 
     def _listen(self) -> None:
-        for _ in self._db.ticks(self._stop):
+        for _ in self._db.ticks(self._stop, self._is_awaited):
             with self._changed:
                 watches = dict(self._watches)
             for model, watch in watches.items():
