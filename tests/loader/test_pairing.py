@@ -1,7 +1,10 @@
 """Names, roles and pairs, on the situations in which a guess would give the wrong tensor."""
 
+import itertools
 import re
 import shlex
+import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -204,3 +207,28 @@ def test_a_push_notices_what_lives_in_the_graph(keras, model, tmp_path):
         assert stored.revision == 2
         unread = {name.rpartition("/")[2] for name, i in stored.variables.items() if i.unread}
         assert unread == {"mean", "variance", "count"}
+
+
+_KERAS_2 = """
+import sys, numpy as np, tf_keras as keras
+L, x = keras.layers, keras.Input((2, 4))
+y = L.MultiHeadAttention(2, 2)(x, x)
+y = L.TimeDistributed(L.Dense(4))(L.Bidirectional(L.SimpleRNN(2, return_sequences=True))(y))
+for _ in range(2):
+    y = keras.Sequential([L.Dense(4, name="proj")])(y)
+net = keras.Model(x, y)
+net.set_weights([np.random.default_rng(i).random(w.shape) for i, w in enumerate(net.weights)])
+net.save(f"{sys.argv[1]}/saved", save_traces=False)
+net.save(f"{sys.argv[1]}/legacy.h5")
+net.save(f"{sys.argv[1]}/whole.keras")
+net.save_weights(f"{sys.argv[1]}/only.weights.h5")
+"""
+
+
+def test_keras_2_pairs_attention_wrappers_and_reused_names_in_every_format(tmp_path):
+    # In a process of its own, since Keras 2 registers itself with TensorFlow.
+    subprocess.run([sys.executable, "-c", _KERAS_2, tmp_path], check=True)
+    for one, other in itertools.combinations(sorted(tmp_path.iterdir()), 2):
+        with loader.open(one) as first, loader.open(other) as second:
+            found = diff(first, second, roles=["weight"])
+        assert (bool(found), len(found.unchanged)) == (False, 20), (one.name, other.name)
