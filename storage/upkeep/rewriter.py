@@ -18,11 +18,13 @@ from ..catalog.schema import changes
 from ..values.cache import Values
 from ..values.files import Files
 from ..values.lease import Lease
+from ..values.memory import trim_heap
 from ..values.state import State
 from ..values.value import Purpose
 
 _log = logging.getLogger("varhouse")
 _CATCH_UPS = 4
+_TRIMMED_FROM = 64 << 20
 _PAUSE_AFTER_FAILURE = 2.0
 
 _ROW = ("model", "born", "line", "revision", "name", "epoch")
@@ -140,6 +142,8 @@ class Rewriter:
                 fresh = _continued(values, fresh, newest.entry)
         values.rebased(fresh)
         state.value.retire()  # Pinned labels may keep it for long.
+        if state.value.nbytes >= _TRIMMED_FROM:
+            trim_heap()
 
     def _write_base(self, values: Values, state: State) -> bool:
         """False if another process is at it."""

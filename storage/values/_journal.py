@@ -153,13 +153,14 @@ class Journal:
         if stop > capacity:
             largest = max(_PRIVATE_BYTES // cell_bytes, cell_count // 64)
             length = max(stop - capacity, min(7 * capacity, largest))
-            on_disk = capacity > max(_PRIVATE_BYTES // cell_bytes, cell_count // 32)
+            on_disk = capacity + length > max(_PRIVATE_BYTES // cell_bytes, cell_count // 32)
             segment = self._memory.empty((length, self._cell), self._dtype, on_disk=on_disk)
             self._segments.append(segment)
             self._starts = np.append(self._starts, capacity + length)
         if stop > len(self._previous):
-            self._previous = self._longer(self._previous, 2 * stop)
-            self._cell_of = self._longer(self._cell_of, 2 * stop)
+            on_disk = 2 * stop * self._previous.itemsize > _PRIVATE_BYTES // 4
+            self._previous = self._longer(self._previous, 2 * stop, on_disk=on_disk)
+            self._cell_of = self._longer(self._cell_of, 2 * stop, on_disk=on_disk)
         if isinstance(self._last, dict):
             if stop * _DICT_ENTRY_BYTES > cell_count * 4:
                 last = self._longer(np.empty(0, np.uint32), cell_count, zeroed=True)
@@ -169,8 +170,10 @@ class Journal:
         elif cell_count > len(self._last):
             self._last = self._longer(self._last, cell_count + cell_count // 4, zeroed=True)
 
-    def _longer(self, array: Array, length: int, *, zeroed: bool = False) -> Array:
-        longer = self._memory.empty((length,), array.dtype)
+    def _longer(
+        self, array: Array, length: int, *, zeroed: bool = False, on_disk: bool = False
+    ) -> Array:
+        longer = self._memory.empty((length,), array.dtype, on_disk=on_disk)
         longer[: len(array)] = array
         if zeroed:
             longer[len(array) :] = 0

@@ -1,5 +1,6 @@
 """Room for what no file holds yet: changed rows, and whole copies with those rows in them."""
 
+import ctypes
 import math
 import threading
 import weakref
@@ -15,6 +16,13 @@ from ...tensor.spec import Shape
 from .. import _disk
 
 _COUNTED_FROM = 1 << 20
+
+
+def trim_heap() -> None:
+    """glibc keeps freed arrays of up to 32 MiB unless it is asked to give them back."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 class Memory:
