@@ -14,7 +14,7 @@ import numpy as np
 from ..loader.tensorflow.restore_op import RestoreTarget
 from ..tensor import InvalidArgumentError, Source, VariableInfo
 from ..tensor.dtypes import Array
-from ..tensor.selection import Selection
+from ..tensor.selection import Selection, SliceLike
 from ..tensor.tables.layout import Table
 from ..tensor.tables.view import contents_of
 from ..tensor.variables import Variables
@@ -48,6 +48,11 @@ class AtHand(Source):
         if not self._may_wait:
             raise WouldWaitError
         return self._source.read(name, indices=selection.indices)
+
+    def read(self, name: str, *, slice: SliceLike | None = None, indices: Any = None) -> Array:
+        """Only tables call this, with slots that exist. Checking those would double the time."""
+        assert slice is None
+        return self.part(name, Selection(indices=indices))
 
     def _read(self, info: VariableInfo, selection: Selection) -> Array:
         assert selection.slice is None

@@ -44,6 +44,11 @@ class Runner:
     resident: Mapping[str, Array]
     may_wait: bool
 
+    @property
+    def tickets(self) -> int:
+        """How many variables and tables a run asks the store about."""
+        return sum(isinstance(each, Table) or each.is_ticket for each in self.arguments)
+
     def run(self, weights: Weights, inputs: Tensors) -> Tensors:
         specs = self.signature.inputs
         given = [to_tensorflow(inputs[alias], specs[alias].dtype) for alias in self.inputs]

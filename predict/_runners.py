@@ -25,11 +25,15 @@ from ._weights import Passed, Weights
 
 _log = logging.getLogger("varhouse")
 _QUICK_SECONDS = 0.0004  # About what handing a run to another thread and back costs.
+_TICKET_SECONDS = 0.0006  # Callbacks hold the interpreter's lock, so a thread gains nothing there.
+_MOST_QUICK_SECONDS = 0.004
 _STALL_SECONDS = 0.01
 _MAX_QUICK_SHAPES = 256
 _MAX_TABLE_STATES = 1024
 _NEEDLESS_ARGUMENTS = 8  # That a Runner may have before a closer one is worth making.
 _ARGUMENTS_PER_TICKET = 20  # What a callback costs.
+_TICKET_SECONDS = 0.0006  # Callbacks hold the interpreter's lock, so a thread gains nothing there.
+_MOST_QUICK_SECONDS = 0.004
 
 
 @dataclass(eq=False)
@@ -78,7 +82,8 @@ class Runners:
         if len(self._indexed) >= _MAX_TABLE_STATES:
             self._indexed = set()
         self._indexed.add(weights.table_tags)
-        is_quick = self._may_be_quick and took < _QUICK_SECONDS
+        allowed = min(_QUICK_SECONDS + _TICKET_SECONDS * way.runner.tickets, _MOST_QUICK_SECONDS)
+        is_quick = self._may_be_quick and took < allowed
         if is_quick and len(way.quick_shapes) < _MAX_QUICK_SHAPES:
             shapes = _shapes(requests)
             way.quick_shapes[shapes] = max(way.quick_shapes.get(shapes, 0), _text_bytes(requests))

@@ -127,7 +127,7 @@ class Journal:
 
     def _step_back(self, slots: Array, count: int, most_steps: int) -> bool:
         """Replace `slots` by earlier ones of their cells. Says if all are now below `count`."""
-        later = np.flatnonzero(slots >= count)
+        (later,) = (slots >= count).nonzero()
         for _ in range(most_steps):
             if not len(later):
                 break

@@ -218,7 +218,7 @@ class Patched(Value):
         if not self._count:
             return self._below._cells(indices, purpose)
         slots = self._journal.slots(self._count, indices, self._far_back, purpose)
-        changed = np.flatnonzero(slots >= 0)
+        (changed,) = (slots >= 0).nonzero()
         if len(changed) == len(indices):
             out = np.empty((len(indices), self._cell), self.dtype.numpy)
         else:
