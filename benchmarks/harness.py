@@ -59,8 +59,11 @@ def duration(seconds):
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-def report(work, seconds, targets=None, show=duration):
-    """Print how many times longer each other contender took than the first, round by round."""
+def report(work, seconds, targets=None, show=duration, limits=None):
+    """Print how many times longer each other contender took than the first, round by round.
+
+    That ratio should reach its entry in `targets`, or stay within the one in `limits`.
+    """
     (first, ours), *others = seconds.items()
     print(f"\n{work}\n  {first:<34}{show(median(ours)):>10}")
     for name, theirs in others:
@@ -69,6 +72,8 @@ def report(work, seconds, targets=None, show=duration):
         line += f"  ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         if target := (targets or {}).get(name):
             line += f"  target {target}x: {'met' if median(ratios) >= target else 'MISSED'}"
+        if limit := (limits or {}).get(name):
+            line += f"  target within {limit}x: {'met' if median(ratios) <= limit else 'MISSED'}"
         print(line, flush=True)
 
 

@@ -203,7 +203,8 @@ def latency(folder, module, server):
             medians[name].append(median(latencies))
             tails[name].append(np.percentile(latencies, 99))
     report("Prediction latency of one client, median", medians)
-    report("Prediction latency of one client, 99th percentile (aim: within 2x)", tails)
+    limits = dict.fromkeys(settings, 2)
+    report("Prediction latency of one client, 99th percentile", tails, limits=limits)
 
 
 def on_table(measure, folder):

@@ -48,7 +48,8 @@ def branches(server, client):
     work = "Predict on branches with their own heads, 16 clients"
     report(work, seconds, {"main line": 0.8}, show=lambda took: f"{REQUESTS / took:.0f}/s")
     each = (memory("RssAnon", server.pid) - before) / BRANCHES - head.nbytes
-    print(f"  private memory for each, beyond its values: {each / 1000:.1f} KB (aim: under 100)")
+    verdict = "met" if each < 100_000 else "MISSED"
+    print(f"  each takes {each / 1000:.1f} KB beyond its values  target under 100 KB: {verdict}")
 
 
 def label_moves(server, client):
@@ -60,7 +61,7 @@ def label_moves(server, client):
         if number:
             seconds["the first after a move"].append(latencies[0])
             seconds["the usual prediction"].append(median(latencies[1:]))
-    report("Predict on a label that has just moved (aim: within 5x)", seconds)
+    report("Predict on a label that has just moved", seconds, limits={"the first after a move": 5})
 
 
 class Lengthened(Numbered):
