@@ -207,6 +207,9 @@ def test_a_push_notices_what_lives_in_the_graph(keras, model, tmp_path):
         assert stored.revision == 2
         unread = {name.rpartition("/")[2] for name, i in stored.variables.items() if i.unread}
         assert unread == {"mean", "variance", "count"}
+        count = {name: stored[name] + 1 for name in stored if name.endswith("/count")}
+    with pytest.warns(VarhouseWarning, match="no signature reads .*count"):
+        model.push(count, only="*/count")
 
 
 _KERAS_2 = """
