@@ -6,8 +6,10 @@ connection is still the parent's. So such an object starts afresh there.
 
 import itertools
 import os
+import sys
 import weakref
 from collections.abc import Callable
+from importlib import import_module
 from typing import Literal
 
 _Moment = Literal["before", "parent", "child"]
@@ -19,6 +21,7 @@ _hooks: dict[_Moment, dict[int, weakref.WeakMethod[_Hook]]] = {
     "child": {},
 }
 _numbers = itertools.count()
+_IMPORTED_AT_FIRST_USE = ("h5py", "ml_dtypes", "blake3", "fastcrc")
 
 
 def on_fork(*, child: _Hook, before: _Hook | None = None, parent: _Hook | None = None) -> None:
@@ -45,8 +48,15 @@ def _run(moment: _Moment) -> None:
             method()
 
 
+def _before() -> None:
+    _run("before")
+    for name in _IMPORTED_AT_FIRST_USE:
+        if sys.modules.get(name) is not None:
+            import_module(name)  # Waits for another thread's import, of which a child gets half.
+
+
 os.register_at_fork(
-    before=lambda: _run("before"),
+    before=_before,
     after_in_parent=lambda: _run("parent"),
     after_in_child=lambda: _run("child"),
 )

@@ -16,6 +16,8 @@ MAX_CACHE_BYTES = 32 << 20
 WINDOW = {"keep_revisions": 50, "keep_seconds": 10}
 # Every other freeze outlasts all the patience that the replicas have, which the rest do not.
 _LONG_FREEZE, _SHORT_FREEZE = (42, 45), (1, 8)
+# A past value that was read stays in memory for ten minutes, which would hide a leak for as long.
+_FORGET_SOONER = "from varhouse.storage.values import cache; cache._ASKED_SECONDS = 20"
 
 
 class Fault(NamedTuple):
@@ -59,6 +61,8 @@ class Cluster:
             flags += [self.watched, "--gc-interval=2", *self.place.flags]
             if self._is_shared:
                 flags.append(f"--max-cache-bytes={MAX_CACHE_BYTES}")
+            (self.folder / "sitecustomize.py").write_text(_FORGET_SOONER)
+            options = {"env": {"PYTHONPATH": str(self.folder)}, "predict": True, "ready": False}
             self.replicas = {}
             for name in ("steady", "mortal"):
                 store = self.place.path()
@@ -66,7 +70,7 @@ class Cluster:
                     store = self.folder / name
                     self.place.path().mkdir(exist_ok=True)
                     store.symlink_to(self.place.path())
-                self.replicas[name] = Server(store, *flags, predict=True, ready=False).start()
+                self.replicas[name] = Server(store, *flags, **options).start()
                 parts.callback(self.replicas[name].kill)
                 _await_ready(self.replicas[name])
             self._parts = parts.pop_all()

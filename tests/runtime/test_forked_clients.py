@@ -1,12 +1,15 @@
 """Data loaders fork. A client, its mirrors and its futures work in the child, or say why not."""
 
 import multiprocessing
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.servers import eventually
 
+from varhouse.runtime import forks
 from varhouse.tensor import FailedPreconditionError
 from varhouse.tensor.buffers import Hasher
 from varhouse.tensor.delta import SharedArray
@@ -150,3 +153,15 @@ def test_a_publisher_that_was_forked_in_mid_publish_refuses(model, monkeypatch):
         go_on.set()
         assert succeeded()
     assert published.result() == 2
+
+
+def test_a_fork_waits_for_a_library_that_another_thread_is_importing(tmp_path, monkeypatch):
+    def check():
+        assert sys.modules["slow_library"].is_whole
+
+    (tmp_path / "slow_library.py").write_text("import time; time.sleep(0.3); is_whole = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(forks, "_IMPORTED_AT_FIRST_USE", ["slow_library"])
+    threading.Thread(target=__import__, args=["slow_library"]).start()
+    eventually(lambda: "slow_library" in sys.modules)
+    assert forked(check)()
