@@ -66,6 +66,31 @@ def test_served_predictions_equal_the_trainers_as_its_vocabulary_grows(keras, tf
         assert messages[1:] == ["step 2", "step 3", "step 4", "step 6", "step 7"]
 
 
+def test_a_subclassed_model_publishes_to_its_export(keras, tf, tmp_path):
+    class Net(keras.Model):
+        def __init__(self, words):
+            super().__init__()
+            self.lookup = keras.layers.StringLookup(vocabulary=list(words))
+            self.rows = keras.layers.Embedding(len(words) + 1, 4)
+            self.second, self.first = keras.layers.Dense(4), keras.layers.Dense(4)
+
+        def call(self, x):
+            return self.second(self.first(self.rows(self.lookup(x))))
+
+    exported, trained, x = Net("ab"), Net("abc"), tf.constant(list("ca?"))
+    exported(x)
+    texts = [tf.TensorSpec([None], tf.string)]
+    exported.export(tmp_path / "saved", verbose=False, input_signature=texts)
+    expected = trained(x)
+    with Store.open(tmp_path / "store") as store:
+        model = store.model("m")
+        model.add_version(tmp_path / "saved")
+        model.publisher().publish(trained)
+        loader.save(model.snapshot(), tmp_path / "out")
+    loaded = tf.saved_model.load(tmp_path / "out")
+    np.testing.assert_allclose(loaded.serve(x), expected, rtol=1e-5, atol=1e-7)
+
+
 def test_push_and_copy_into_carry_vocabularies(keras, tf, tmp_path):
     trainer, worker = (recommender(keras, "ab", "xy", rows=9) for _ in range(2))
     trainer.export(tmp_path / "saved", verbose=False)

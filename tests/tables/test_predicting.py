@@ -1,5 +1,7 @@
 """The server predicts with changed tables and grown variables as a re-export of the model would."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -44,6 +46,32 @@ def test_each_revision_predicts_as_its_model_whichever_was_loaded(served, built,
         model.push(source)
 
     assert newest_and_first(model) == after_a_restart(server, model) == (after, before)
+
+
+def test_a_prediction_sees_tables_and_variables_of_one_revision(served):
+    """The key moves to a new row in each commit, and the row that it leaves is wiped."""
+    model, revisions = served("keras3"), set()
+    expected = model.predict({"x": ["cat"]})["rows"]
+
+    def write():
+        for row in range(4, 64):
+            with model.transaction() as t:
+                t.append("rows/embeddings", expected, at=row)
+                t.assign("rows/embeddings", 0, indices=[row - 1])
+                t.insert("items", ["cat"], [row])
+            revisions.add(ask())
+
+    def ask():
+        found = model.predict({"x": ["cat"]})
+        assert found["rows"].tolist() == expected.tolist()
+        return found.revision
+
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(write)
+        while not writer.done():
+            ask()
+        writer.result()
+    assert len(revisions) == 60
 
 
 def test_mutable_tables(served, built, server, tmp_path):
