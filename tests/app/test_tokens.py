@@ -168,5 +168,5 @@ def test_the_access_log_names_the_caller(tmp_path):
     file.write_text(TOKENS)
     with Server(tmp_path / "store", "--tokens-file", file, "--access-log") as server:
         server.request("GET", "/v1/models/search/variables", headers=bearer("team"))
-    assert '"caller": "team", "status": 403' in server.log
+        eventually(lambda: '"caller": "team", "status": 403' in server.log)  # After the answer.
     assert "-secret" not in server.log
