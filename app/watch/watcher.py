@@ -35,8 +35,8 @@ class Watcher:
         self._first: dict[str, Watched] = {}
         """The models at the start. Only they decide whether the server is ready."""
         self._starting: frozenset[str] = frozenset()
-        self._serves_any = False
-        """It is kept up only while a model has failed."""
+        self._serves_any = True
+        """It is looked up only after a model has failed, and until then taken for granted."""
         self._wake, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="varhouse-watch", daemon=True)
 
@@ -126,6 +126,8 @@ class Watcher:
         if any(versions.has_failed for versions in self._versions.values()):
             stored = (info for known in self._backend.models() for info in known.versions)
             self._serves_any = any(info.state == "AVAILABLE" for info in stored)
+        else:
+            self._serves_any = True
         if name in self._starting:
             self._starting -= {name}
             self._backend.wake(name)
