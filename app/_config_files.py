@@ -51,7 +51,8 @@ class ConfigFile:
     def _first_bytes(self, count: int) -> bytes | None:
         path = self._path
         if isinstance(path, RemotePath):
-            entry = path.afresh().entry()
+            path = path.afresh()
+            entry = path.entry() if path.exists() else None  # That raises for wrong credentials.
             if entry is None:
                 return None
             with closing(RangeReader()) as ranges:

@@ -24,6 +24,13 @@ _BUCKET = re.compile(r"\w[\w.-]*", re.ASCII)
 _NO_KEY = re.compile(r"(^|/)\.\.(/|$)|[\x00-\x1f\x7f\ud800-\udfff]")
 _STATUS = re.compile(r"status code: (\d{3})")
 _SERVERS_WORDS = re.compile(r"<Code>(.*?)</Code>\s*<Message>([^<\n]*)")
+_CAUSES = {
+    "InvalidCertificate": "its certificate is not trusted",
+    "InvalidMessage": "it does not speak TLS",
+    "ConnectionRefused": "the connection was refused",
+    "TimedOut": "it did not answer",
+}
+"""obstore says only "error sending request", and names the cause in its debug dump."""
 
 
 def bucket_path(scheme: str, rest: str) -> RemotePath:
@@ -136,8 +143,9 @@ def _below(folder: str, key: str) -> str:
 
 def _reason(error: Exception) -> str:
     """obstore's message, without its debug dump, and without queries, which may be signed."""
-    text = str(error).partition("\n\nDebug source")[0]
+    text, _, dump = str(error).partition("\n\nDebug source")
     words = _SERVERS_WORDS.search(text)
     if words:
         return html.unescape(f"{words[1]}: {words[2]}").rstrip(".")
-    return re.sub(r"\?\S+", "", text.partition("\n")[0]).rstrip(": ")
+    reason = re.sub(r"\?\S+", "", text.partition("\n")[0]).rstrip(": ")
+    return ": ".join([reason, *(cause for sign, cause in _CAUSES.items() if sign in dump)])

@@ -231,7 +231,9 @@ def test_every_config_file_may_be_in_a_bucket(bucket, tmp_path):
 
     absent = f"{bucket.url}/absent"
     with pytest.raises(InvalidArgumentError, match=f"Config in {absent}, found no such file"):
-        served_models(settings_for(tmp_path, model_config_file=f"{absent}?token=secret"))
+        served_models(settings_for(tmp_path, model_config_file=f"{absent}?region=us-east-1"))
+    with pytest.raises(PermissionDeniedError, match="check the credentials"):
+        served_models(settings_for(tmp_path, model_config_file=f"{absent}?secret_access_key=x"))
 
 
 def test_a_sent_config_names_only_what_is_allowed(bucket, tmp_path):

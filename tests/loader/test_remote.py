@@ -185,7 +185,8 @@ def test_what_is_wrong_with_a_url_is_said_without_its_secrets(bucket, site):
         (f"{bucket.url}/absent", NotFoundError, "absent does not exist"),
         ("s3://no-such-bucket/m", NotFoundError, "NoSuchBucket"),
         (f"{url}?secret_access_key=hush", PermissionDeniedError, "SignatureDoesNotMatch"),
-        (f"{url}?endpoint={closed}&session_token=hush", UnavailableError, "check the endpoint"),
+        (f"{url}?endpoint={closed}&session_token=hush", UnavailableError, "was refused"),
+        (f"{url}?endpoint=https://127.0.0.1:{bucket.port}", UnavailableError, "not speak TLS"),
         (f"{url}?colour=hush", InvalidArgumentError, "colour"),
         (f"{url}?allow_http=false", UnavailableError, "check the endpoint"),
         (f"{url}?aws_timeout=soon", InvalidArgumentError, "soon"),
@@ -221,7 +222,7 @@ def test_a_buckets_certificate_is_checked_unless_tensorflows_variable_says_not(
         (tmp_path / "test").mkdir()
         (tmp_path / "test" / "file").write_text("four")
         url = f"s3://test/file?endpoint=https://127.0.0.1:{port}"
-        with pytest.raises(UnavailableError):
+        with pytest.raises(UnavailableError, match="certificate is not trusted"):
             locate(url).entry()
         monkeypatch.setenv("S3_VERIFY_SSL", "0")
         assert locate(url).entry().size == 4
