@@ -22,6 +22,7 @@ from .files import CHUNK_BYTES, File, Files, is_inside
 
 _MAX_MEMBERS = 100_000
 _MAX_DEPTH = 15
+_COPIED_BYTES = 256 << 10  # The libraries copy these while they hold the interpreter's lock.
 _MAX_NAME_BYTES = 255
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -166,7 +167,7 @@ class _Folder:
         except (FileExistsError, NotADirectoryError):
             raise _refused(self._file, name, "appears twice") from None
         with out:
-            while data := stream.read(CHUNK_BYTES):
+            while data := stream.read(_COPIED_BYTES):
                 out.write(data)
 
 

@@ -2,6 +2,7 @@
 
 # pyright: reportMissingTypeStubs=false
 import io
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ...tensor.spec import Shape
 _PAGE = 4096
 
 
+@lru_cache(256)  # Layers repeat their shapes, and h5py holds up all threads for a millisecond.
 def header(dtype: DType, shape: Shape, size: int) -> bytes:
     """What comes before `size` bytes of data in their file.
 

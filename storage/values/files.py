@@ -34,6 +34,7 @@ FILE_NAME = re.compile(r"[0-9a-f]{64}(?:\.(?P<lease>[0-9a-f]{16}))?(?:\.h5)?")
 """A digest, the lease that it was written under, and `.h5` for a value. Format 1 has no lease."""
 
 _WRITE_BYTES = 4 << 20
+_PACED_BYTES = 256 << 10  # Summing holds the interpreter's lock, and hashing gives it up.
 
 
 class Files:
@@ -111,6 +112,7 @@ class Files:
         frame = _hdf5.header(dtype, shape, size) if dtype else b""
         room = room_for_sums(size) if dtype else 0
         start = offset = room + len(frame)
+        step = _PACED_BYTES if paced else _WRITE_BYTES
         with _disk.create(path) as descriptor:
             for chunk in map(memoryview, chunks):
                 for at in range(0, len(chunk), _WRITE_BYTES):
@@ -119,9 +121,10 @@ class Files:
                     offset += len(part)
                     if not self.objects:  # The disk works while we hash.
                         _disk.start_flush(descriptor, paced=paced)
-                    hasher.update(part)
-                    if dtype:
-                        summer.update(part)
+                    for first in range(0, len(part), step):
+                        hasher.update(part[first : first + step])
+                        if dtype:
+                            summer.update(part[first : first + step])
             if offset - start != size:
                 raise DataLossError(f"expected {size} bytes to store, found {offset - start}")
             digest = hasher.hexdigest()
