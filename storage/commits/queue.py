@@ -139,6 +139,9 @@ class Queues:
                 if turn:
                     has_turn = True
                     self._serve(queue, turn, taken)
+                elif self._files.objects:
+                    # If that is what the lock's holder waits for, do not wait it out again.
+                    self._files.objects.look_out()
         except BaseException as error:
             for job in taken:  # A refusal too may have rested on a commit that now never was.
                 job.error = error

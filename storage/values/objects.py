@@ -17,7 +17,7 @@ from obstore.store import from_url
 from ...loader.bucket_options import BucketOptions
 from ...loader.bucket_threads import require_bucket_threads
 from ...runtime.forks import on_fork
-from ...tensor import InvalidArgumentError, UnavailableError
+from ...tensor import InvalidArgumentError, UnavailableError, VarhouseError
 from .. import _disk
 from ..catalog.database import closed
 
@@ -34,6 +34,7 @@ _RETRIES: Any = {
     "retry_timeout": timedelta(seconds=6),
     "backoff": {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=2)},
 }
+_SILENT = "it does not answer"
 _LEAST_PART, _MOST_PARTS = 5 << 20, 9000
 
 
@@ -122,6 +123,12 @@ class Objects:
         with self._errors(), suppress(FileNotFoundError):
             self._store.delete(name)
 
+    def look_out(self) -> None:
+        """Begin to find out whether it is silent, ahead of a request. Never blocks."""
+        with suppress(VarhouseError):  # The request will be told.
+            self._require_usable()
+            self._probe()
+
     def close(self) -> None:
         self._store = self._uploads = self._probes = None  # Their connections close with them.
 
@@ -132,7 +139,9 @@ class Objects:
         def ask() -> None:
             try:
                 store.head("probe")
-            except GenericError:
+            except GenericError as error:
+                if _is_silence(error):
+                    self._outage = _SILENT
                 raise
             except (BaseError, FileNotFoundError):
                 pass  # A refusal is an answer too.
@@ -142,11 +151,14 @@ class Objects:
                 self._last_probe, self._probed_at = _on_a_thread(ask), time.monotonic()
             return self._last_probe
 
-    @contextmanager
-    def _errors(self) -> Generator[None]:
+    def _require_usable(self) -> None:
         if self._store is None:
             raise closed()
         require_bucket_threads()
+
+    @contextmanager
+    def _errors(self) -> Generator[None]:
+        self._require_usable()
         outage = self._outage
         if outage is not None:
             probe = self._probe()
@@ -157,7 +169,7 @@ class Objects:
         try:
             yield
         except (BaseError, FileNotFoundError) as error:
-            reason = "it does not answer" if _is_silence(error) else _reason(error)
+            reason = _SILENT if _is_silence(error) else _reason(error)
             if isinstance(error, GenericError):  # No answer, or a server's error that lasted.
                 self._outage = reason
             raise self._unavailable(reason) from error

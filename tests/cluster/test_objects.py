@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support import assert_same
 from support.servers import InProcess, eventually
-from support.stores import table
+from support.stores import inside, table
 
 from varhouse.storage.values import objects
 from varhouse.storage.values.objects import Objects
@@ -125,6 +125,17 @@ def test_a_frozen_one_gives_503_to_all_who_wait_and_the_rest_goes_on(place, mini
         eventually(lambda: server.request("GET", "/v1/models/cold/variables/v6").status == 200)
         assert_same(client.model("cold").read("v7"), table(7))
         assert growing.create("w", table(0)) == 2
+
+
+def test_a_writer_learns_of_a_freeze_while_it_waits_for_the_lock(place, minio, impatient):
+    """Or each replica would wait out the silence in its turn, one after the other."""
+    holder, waiter = place.open(), place.open()
+    holder.model("m").add_version()
+    with minio.frozen(), ThreadPoolExecutor() as pool:
+        with inside(holder)._db.session().locked("model-m", "the test"):
+            write = pool.submit(waiter.model("m").create, "w", table(0))
+            eventually(lambda: inside(waiter)._files.objects._outage, 20)
+        assert "does not answer" in str(write.exception(20))
 
 
 def test_a_write_with_a_short_timeout_is_told_in_doubt_and_its_key_settles_it(place, minio):
