@@ -32,8 +32,6 @@ _MAX_QUICK_SHAPES = 256
 _MAX_TABLE_STATES = 1024
 _NEEDLESS_ARGUMENTS = 8  # That a Runner may have before a closer one is worth making.
 _ARGUMENTS_PER_TICKET = 20  # What a callback costs.
-_TICKET_SECONDS = 0.0006  # Callbacks hold the interpreter's lock, so a thread gains nothing there.
-_MOST_QUICK_SECONDS = 0.004
 
 
 @dataclass(eq=False)
