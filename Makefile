@@ -32,7 +32,7 @@ BENCH ?= files variables commits live_table large_table predictions grpc_predict
 
 # The peers get an environment of their own. Without the constraints, pip searches for very long.
 bench: .venv-bench/.installed
-	for name in $(BENCH); do .venv-bench/bin/python benchmarks/$$name.py || exit; done
+	for name in $(BENCH); do .venv-bench/bin/python benchmarks/$$name.py || failed=1; done; exit $${failed:-0}
 
 .venv-bench/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-bench
