@@ -3,6 +3,7 @@
 Every write to the store's files goes through these functions, so tests can fail each in turn.
 """
 
+import _thread
 import ctypes
 import errno
 import mmap
@@ -124,8 +125,17 @@ def _map(descriptor: int, size: int, protection: int) -> memoryview:
     if address == ctypes.c_void_p(-1).value:
         raise _last_error()
     pages = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(pages, _libc.munmap, address, size).atexit = False
+    weakref.finalize(pages, _unmap, address, size).atexit = False
     return memoryview(pages).cast("B")
+
+
+def _unmap(address: int, size: int) -> None:
+    """Ending a removed file's last mapping frees its blocks, which no request should wait for."""
+    try:
+        # A finalizer may run with any lock held, and `threading` would take some.
+        _thread.start_new_thread(_libc.munmap, (address, size))
+    except RuntimeError:  # No thread is to be had.
+        _libc.munmap(address, size)
 
 
 def _last_error() -> OSError:

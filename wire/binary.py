@@ -48,7 +48,7 @@ class Body:
     def joined(self) -> bytes:
         """All of it at once, for a body that is small."""
         return b"".join(
-            [part.tobytes() if isinstance(part, np.ndarray) else part for part in self.parts]
+            [to_buffer(part) if isinstance(part, np.ndarray) else part for part in self.parts]
         )
 
     def __iter__(self) -> Iterator[Buffer]:

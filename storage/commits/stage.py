@@ -23,7 +23,7 @@ from .plans import Link, Step
 
 _INLINE_DELTA = 4 << 20
 _WHOLE_DELTA_SHARE = 1 / 4  # A whole assignment that changes more is stored whole.
-_SAMPLED_FROM, _SAMPLES, _SAMPLED_ROWS = 1 << 20, 64, 16
+_SAMPLED_FROM, _SAMPLES, _SAMPLED_ROWS = 1 << 20, 64, 8
 
 
 class Staged(NamedTuple):
@@ -99,10 +99,9 @@ class Stager:
         if before is None:
             kept = rows[: rows.searchsorted(old.variable.shape[0])]
             # Reading a row means verifying its block, which costs more than writing it.
-            if len(kept) > 2 * _SAMPLED_ROWS and edit.value.size:
-                sample = np.linspace(0, len(kept) - 1, _SAMPLED_ROWS, dtype=np.intp)
-                if mostly_differ(held(kept[sample]), edit.value[sample]):
-                    return Delta.of_rows(rows, edit.value, shape)
+            sample = slice(0, len(kept), max(len(kept) // _SAMPLED_ROWS, _SAMPLED_ROWS))
+            if mostly_differ(held(kept[sample]), edit.value[sample]):
+                return Delta.of_rows(rows, edit.value, shape)
             before = held(kept)
         flat = before.reshape(-1)
         return Delta.between(
