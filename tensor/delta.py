@@ -122,7 +122,7 @@ def distinct(ascending: Array) -> Array:
 
 def mostly_differ(old: Array, new: Array) -> bool:
     """Whether over half of the elements of `new` have other bytes than those of `old`."""
-    return 2 * np.count_nonzero(_differences(old.reshape(-1), new)) > new.size
+    return 2 * int(np.count_nonzero(_differences(old.reshape(-1), new))) > new.size
 
 
 def _index_type(shape: Shape) -> np.dtype[np.uint32 | np.uint64]:
