@@ -65,6 +65,9 @@ class Baseline:
             for new, old in match.tables.pairs
         }
         self._frozen: list[Problem] = frozen_copies(target, list(self._variables))
+        self._read_only = {wanted.name for _, wanted in match.variables if wanted.read_only}
+        self._changed_at: dict[str, int] = {}
+        self.saw(target)
 
     @property
     def names(self) -> list[str]:
@@ -77,15 +80,24 @@ class Baseline:
             for variable in self._variables.values()
         )
 
+    def saw(self, target: Source) -> None:
+        """Note when each was last changed, in a revision that holds them like this."""
+        self._changed_at = {name: self._last_change(name, target) for name in self.names}
+
     def written_after(self, revision: int, target: Source) -> list[str]:
-        """Those of these variables and tables that a commit after `revision` has changed."""
+        """Those of these variables and tables that a commit after `revision` may have changed.
 
-        def is_written(name: str) -> bool:
-            return name in target and target.changed_at(name) > revision
+        A revert, or a branch that gave up its claims, can also take one back to an earlier change.
+        """
+        return [
+            name
+            for name in self.names
+            if not self._changed_at[name] <= self._last_change(name, target) <= revision
+        ]
 
-        names = [name for name in self._variables if name not in target or is_written(name)]
-        tables = self._tables.items()
-        return names + [name for name, table in tables if any(map(is_written, table.stored_names))]
+    def _last_change(self, name: str, target: Source) -> int:
+        stored = self._tables[name].stored_names if name in self._tables else (name,)
+        return max((target.changed_at(part) for part in stored if part in target), default=0)
 
     def differing(self, names: Iterable[str], target: Source) -> list[str]:
         """Those of the variables and tables in `names` that `target` does not hold like this."""
@@ -124,14 +136,16 @@ class Baseline:
 
     def claims(self) -> list[Operation]:
         """Writes that change nothing, which make a branch stop following its main line."""
+        writable = [name for name in self._variables if name not in self._read_only]
         return [
-            *(claim(name, DType.of(known.value.dtype)) for name, known in self._variables.items()),
+            *(claim(name, DType.of(self._variables[name].value.dtype)) for name in writable),
             *(claim_table(name, known.entries) for name, known in self._tables.items()),
         ]
 
-    def advance(self, step: Step) -> None:
-        """Take a step that the server has committed."""
+    def advance(self, step: Step, revision: int) -> None:
+        """Take a step that the server has committed as `revision`."""
         for operation in step.operations:
+            self._changed_at[operation.name] = revision
             if operation.op in ("assign", "append"):
                 variable = self._variables[operation.name]
                 variable.value = _applied(variable.value, operation)

@@ -85,7 +85,7 @@ class Publisher:
             if step.operations:
                 self._send(baseline, _Commit(step, message))
             else:
-                baseline.advance(step)
+                baseline.advance(step, self.revision)
                 self._catch_up()
             return self.revision
 
@@ -117,6 +117,7 @@ class Publisher:
         self._send(baseline, _Commit(step, message))
         with self._model.snapshot(self.revision) as claimed:
             differing = baseline.differing(baseline.names, claimed)
+            baseline.saw(claimed)
         if differing:  # The main line moved between the comparison and the commit.
             self._baseline = None
             baseline = self._pair(source)
@@ -148,7 +149,7 @@ class Publisher:
                 self._unanswered = None
                 raise
             else:
-                baseline.advance(commit.step)
+                baseline.advance(commit.step, revision)
                 self.revision, self._unanswered = revision, None
                 return
 
@@ -180,6 +181,7 @@ class Publisher:
                 )
             if written:  # With the same values, as a merge of this branch does.
                 self._has_claimed = False
+                self._baseline.saw(newest)
         self.revision = newest.revision
 
 

@@ -7,7 +7,7 @@ from support.servers import InProcess, Server
 
 from varhouse import loader
 from varhouse.storage import Store
-from varhouse.tensor import MismatchError, VarhouseWarning
+from varhouse.tensor import ConflictError, MismatchError, VarhouseWarning
 
 
 @pytest.fixture
@@ -109,6 +109,22 @@ def test_push_and_copy_into_carry_vocabularies(keras, tf, tmp_path):
             mirror.wait(model.remove(lookups(trainer)[1].name, keys=[b"y"]))
             with pytest.raises(MismatchError, match="no gaps"):
                 mirror.copy_into(worker)
+
+
+def test_a_reverted_vocabulary_is_a_conflict(keras, tmp_path):
+    trainer = recommender(keras, "ab", "xy")
+    trainer.export(tmp_path / "saved", verbose=False)
+    with Store.open(tmp_path / "store") as store:
+        model = store.model("m")
+        model.add_version(tmp_path / "saved")
+        publisher = model.publisher()
+        lookups(trainer)[1].set_vocabulary(list("pq"))
+        publisher.publish(trainer)
+        model.revert(1)
+
+        trainer.weights[0].assign(trainer.weights[0] + 1)
+        with pytest.raises(ConflictError, match=lookups(trainer)[1].name):
+            publisher.publish(trainer)
 
 
 def test_a_stored_keras_file_says_that_it_brings_no_vocabulary(keras, tmp_path):
