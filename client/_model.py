@@ -193,6 +193,7 @@ class RemoteModel(Model):
         self, label: str, *, version: int | None = None, revision: int | None = None
     ) -> None:
         check_name("label", label)
+        self._check_pin(revision)
         target = {"version": version, "revision": revision}
         self._transport.exchange("PUT", f"{self._root}/labels/{label}", None, target)
 

@@ -5,13 +5,21 @@ import threading
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy.typing as npt
 
 from ..loader.live import source_of
-from ..tensor import DType, InvalidArgumentError, Operation, TensorSpec
+from ..tensor import (
+    DType,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    Operation,
+    TensorSpec,
+)
 from ..tensor.choice import Choice, Globs, Renames
 from ..tensor.dtypes import Array
 from ..tensor.selection import Selection, SliceLike
@@ -148,6 +156,20 @@ class Model(Writer[int]):
         self, label: str, *, version: int | None = None, revision: int | None = None
     ) -> None:
         """Make `label` follow `version`, or pin `revision` and keep it from clean-up."""
+
+    def _check_pin(self, revision: int | None) -> None:
+        """A pin is of the line that made its revision, which need not be what this handle shows."""
+        if self.label is None or revision is None:
+            return
+        with suppress(NotFoundError):
+            history = self.revisions(before=revision + 1, limit=1000)
+            own = [line.revision for line in history if line.on_branch]
+            if own and own[0] != revision:
+                raise FailedPreconditionError(
+                    f"revision {revision} is no commit of branch {self.label!r}, so a pin would "
+                    f"lack the branch's changes; pin its commit {own[0]}, or use a handle with no "
+                    "label for the main line"
+                )
 
     @abstractmethod
     def remove_label(self, label: str) -> None:

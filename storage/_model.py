@@ -135,6 +135,7 @@ class StoredModel(Model):
     def set_label(
         self, label: str, *, version: int | None = None, revision: int | None = None
     ) -> None:
+        self._check_pin(revision)
         done = self._backend.set_label(self.name, label, version=version, revision=revision)
         outcome(done, self.name)
 

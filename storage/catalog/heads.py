@@ -87,6 +87,11 @@ def head_at(
             f"revision {revision} of model {model!r} belongs to version {row.version}, not "
             f"{head.version}; address that version"
         )
+    if head.pinned and head.line != MAIN and revision > head.revision:
+        raise OutOfRangeError(
+            f"label {address.label!r} pins a branch at revision {head.revision}, and shows nothing "
+            f"later; found {revision}, so address the branch"
+        )
     if any_line:
         head = head._replace(line=row.line)
     if row.line not in (MAIN, head.line):
