@@ -93,6 +93,10 @@ class StoredRevision(DescribedSource):
         assert entry, "each variable has one"
         return entry
 
+    def __bool__(self) -> bool:
+        """As a Mapping, a revision with no variables would pass for no revision."""
+        return True
+
     def changed_at(self, name: str) -> int:
         return self.entry(name).revision
 

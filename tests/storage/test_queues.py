@@ -10,7 +10,7 @@ from support.stores import inside, queued_together, short_chains, sql, table
 from varhouse.storage.commits import queue
 from varhouse.storage.records import Address, Commit
 from varhouse.storage.values.lease import Lease
-from varhouse.tensor import ConflictError, Operation, UnavailableError
+from varhouse.tensor import ConflictError, NotFoundError, Operation, UnavailableError
 
 ADD = [Operation("add", "bias", 1.0)]
 M = Address("m")
@@ -91,3 +91,18 @@ def test_a_clock_that_is_fast_expires_nothing(store, model, monkeypatch):
     store.gc()
 
     assert model.commit(ADD, idempotency_key="key") == 2
+
+
+def test_a_revision_with_no_variables_is_a_parent_like_any_other(store):
+    model = store.model("m")
+    model.add_version({"bias": table(1, 1)[0]})
+    with queued_together(store):
+        writes = Commit([Operation("destroy", "bias")]), Commit(ADD)
+        _, late = [inside(store).commit(M, write) for write in writes]
+    assert isinstance(late.exception(60), NotFoundError)
+
+    model.create("new", table(1, 1))
+    backend = inside(store)
+    assert [change.name for change in backend.changes(backend.head(M), 2, None, 1).changes] == [
+        "new"
+    ]
