@@ -55,6 +55,9 @@ def _problems(
     if stray:
         key, id = max(stray.items(), key=lambda entry: entry[1])
         yield f"key {key!r} would have the id {id}, past {place}"
+    lowest = change.inserted.values.min() if change and change.inserted.values.size else 0
+    if lowest < -1:  # That one stands for an unknown key.
+        yield f"a key would have the negative id {lowest}; use ids from 0"
     size, buckets = contents.size + (change.growth if change else 0), contents.table.buckets
     if buckets and size + buckets > limit and (was_lowered or size > contents.size):
         yield f"unknown keys would get the ids {size} to {size + buckets - 1}, past {place}"

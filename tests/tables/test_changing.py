@@ -67,6 +67,7 @@ def insert(name, keys, values):
     ("model_name", "operation", "message"),
     [
         ("keras3", insert("items", ["dog"], [4]), "id 4, past the 4 rows of 'rows/embeddings'"),
+        ("keras3", insert("items", ["dog"], [-2]), "negative id -2"),
         ("keras3", insert("names", [4], ["dog"]), "id 4, past the 4 rows"),
         ("keras3", insert("items", [7], [1]), "expected strings"),
         ("keras3", insert("items", ["dog"], np.int32([1])), "values of int64, found int32"),
