@@ -168,13 +168,18 @@ class Versions:
         return [version for version, origin in origins.items() if origin.state == "AVAILABLE"]
 
     def _move_labels(self, model: Watched, live: list[int], is_new: bool) -> None:
+        """A branch is never the config's, even if it has a name that the config has or had."""
         name = self._name
+        stored = (item for found in self._backend.models(name) for item in found.labels.items())
+        branches = {label for label, target in stored if target.branch}
         for label, version in model.labels.items():
-            if version in live:
+            if label in branches:
+                _log.warning("label %r of model %r is a branch, so it is not set", label, name)
+            elif version in live:
                 self._backend.set_label(name, label, version=version, revision=None).result()
             elif is_new:
                 _log.warning("label %r of model %r waits for version %d", label, name, version)
-        for label in (self._synced or model).labels.keys() - model.labels.keys():
+        for label in (self._synced or model).labels.keys() - model.labels.keys() - branches:
             with suppress(NotFoundError):
                 self._backend.remove_label(name, label).result()
 

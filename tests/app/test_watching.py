@@ -18,6 +18,7 @@ from varhouse.app.service.core import Service
 from varhouse.app.watch.config import served_models
 from varhouse.app.watch.reloading import ModelConfig
 from varhouse.predict.door import new_message
+from varhouse.storage import Store
 from varhouse.storage.records import Address
 from varhouse.tensor import FailedPreconditionError, InvalidArgumentError, PermissionDeniedError
 
@@ -271,3 +272,28 @@ def test_a_sent_config_reaches_other_workers_and_their_successors(tmp_path):
         worker.close()
     names = [[models[0].name for models in lists] for lists in seen]
     assert names == [["default", "sent"], ["default", "sent"], ["sent"]]
+
+
+def test_the_config_leaves_branches_of_its_labels_names_alone(tmp_path):
+    base, config = export(tmp_path / "m/1").parent, tmp_path / "models.config"
+
+    def write(*names):
+        labels = " ".join(f'version_labels {{ key: "{name}" value: 1 }}' for name in names)
+        text = f'model_config_list {{ config {{ name: "m" base_path: "{base}" {labels} }} }}'
+        config.with_suffix(".new").write_text(text)
+        config.with_suffix(".new").replace(config)
+
+    write("dropped", "kept")
+    flags = {"model_config_file": config, "model_config_file_poll_wait_seconds": 0.02}
+    with running(tmp_path / "store", **flags) as service:
+        backend = service.backend
+        eventually(lambda: all(backend.find(Address("m", label=n)) for n in ("dropped", "kept")))
+        for name in ("dropped", "kept"):
+            backend.remove_label("m", name).result()
+            backend.branch("m", name, version=None).result()
+        write("kept", "new")
+        eventually(lambda: backend.find(Address("m", label="new")))
+
+    with Store.open(tmp_path / "store") as store:
+        found = {name: label.branch for name, label in store.models()[0].labels.items()}
+    assert found == {"dropped": True, "kept": True, "new": False}
