@@ -73,7 +73,7 @@ class Transport:
         headers = {**self._headers, **(headers or {})}
         if isinstance(body, Body):
             headers["content-length"] = str(body.size)
-        writes = method != "GET" and not path.endswith(":read")
+        writes = method != "GET" and not path.endswith((":read", ":lookup"))
         is_repeatable = not writes or "idempotency-key" in headers
         for attempt in count():
             may_retry = attempt < self._retries

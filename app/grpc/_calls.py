@@ -92,7 +92,7 @@ class Runner:
             ) from None
         if not isinstance(data, bytes):
             raise InvalidArgumentError("the call ended without a request")
-        if len(data) * MOST_GROWTH > call.service.settings.max_bytes_in_flight:
+        if len(data) * MOST_GROWTH > call.service.limits.max_in_flight:
             size = parsed_bytes(data, self._method.bulk)
             remedy = "split it up, or send its tensors as raw bytes"
             call.service.limits.check_memory(size, "parsing the request", remedy)

@@ -44,14 +44,14 @@ async def _status(call: Call, name: str) -> str:
 
 
 def watch_handler(service: Service) -> "grpc.RpcMethodHandler[Message, bytes]":
-    """Sends the status, and again whenever it changes. A stream counts against `max_waiters`."""
+    """Sends the status, and again whenever it changes. Streams get half of `max_waiters`."""
     response = message_class("grpc.health.v1.HealthCheckResponse")
 
     async def watch(request: Message, context: Context) -> AsyncIterator[bytes]:
         call, sent = new_call(service, f"gRPC {WATCH}", context, None), None
         stop = Future[None]()
         try:
-            with service.waiting(stop):
+            with service.waiting(stop, is_public=True):
                 stopping = asyncio.wrap_future(stop)
                 while not stopping.done():
                     status = await _status(call, request.service)

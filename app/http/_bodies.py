@@ -110,7 +110,8 @@ async def parse(request: Request, text: bytes, schema: type[Schema]) -> Schema:
     """The JSON of a request for a prediction."""
     call = request.call
     if len(text) > QUICK_BYTES:
-        await predictions.require_ready(call)
+        if "model" in request.path:
+            await predictions.require_ready(call)
         await _hold_parsed(call, text)
 
     def decode() -> Schema:

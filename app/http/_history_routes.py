@@ -45,8 +45,11 @@ def _as_frame(found: Changes, _: Limits) -> tuple[Body, dict[str, str]]:
 
 
 def _as_json(found: Changes, limits: Limits) -> tuple[Body, dict[str, str]]:
-    arrays = (change.delta.values if change.delta else change.value for change in found.changes)
-    checked_json_size(limits, (array.shape for array in arrays if array is not None))
+    values = (change.delta.values if change.delta else change.value for change in found.changes)
+    arrays = [array for array in values if array is not None]
+    checked_json_size(limits, (array.shape for array in arrays))
+    text_bytes = sum(sum(map(len, array.flat)) for array in arrays if array.dtype.hasobject)
+    limits.check_size(text_bytes, "the answer", "max_json_bytes")
     return encode_json(_content(found))
 
 

@@ -75,7 +75,7 @@ async def model_ready(request: Request) -> Response:
     try:
         await predictions.require_ready(call)
     except VarhouseError as error:
-        why = {"error": str(error), "code": error.code}
+        why = {"error": str(call.explain(error)), "code": error.code}
         return json_response({"name": call.address.model, "ready": False} | why, 400)
     return json_response({"name": call.address.model, "ready": True})
 

@@ -138,6 +138,10 @@ class Call:
             return await values
         return await _within(patience, "the object store", values)
 
+    async def scan(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Do a `job` that reads values, `in_time`."""
+        return await self.in_time(self.job(work, *args, **kwargs))
+
     async def write_in_time(self, write: Awaitable[T]) -> T:
         """Wait for a write, which like a value is ended only by a short `timeout`."""
         patience = self._patience()

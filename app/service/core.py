@@ -109,11 +109,14 @@ class Service:
             self.backend.wake(model)
 
     @contextmanager
-    def waiting(self, future: Future[Any]) -> Generator[None]:
-        """Count a wait for a revision. It is cancelled by the end of the block, or by a stop."""
+    def waiting(self, future: Future[Any], *, is_public: bool = False) -> Generator[None]:
+        """Count a wait for a revision. It is cancelled by the end of the block, or by a stop.
+
+        One that needs no token leaves half of the places to those that do.
+        """
         try:
             self.require_running()
-            if len(self._waits) >= self.settings.max_waiters:
+            if len(self._waits) * (2 if is_public else 1) >= self.settings.max_waiters:
                 raise ResourceExhaustedError(
                     f"{len(self._waits)} requests are waiting, which is the limit (max_waiters); "
                     "try again shortly"

@@ -18,9 +18,9 @@ class Limits:
         self._settings = settings
         self._bytes_in_flight = 0
         self._memory = memory_limit()
-        self._max_in_flight: int = settings.max_bytes_in_flight
+        self.max_in_flight: int = settings.max_bytes_in_flight
         if "max_bytes_in_flight" not in settings.model_fields_set:
-            self._max_in_flight = min(self._max_in_flight, self._memory // 2)
+            self.max_in_flight = min(self.max_in_flight, self._memory // 2)
 
     def check_size(self, size: int, what: str, name: SizeLimit, remedy: str = "") -> None:
         limit: int = getattr(self._settings, name)
@@ -38,7 +38,7 @@ class Limits:
 
     def check_memory(self, size: int, what: str, remedy: str) -> None:
         """For memory that a request takes many times beyond its size. Being alone is no excuse."""
-        limit = self._max_in_flight
+        limit = self.max_in_flight
         if size > limit:
             raise TooLargeError(
                 f"{what} would take about {size} bytes of memory, past the limit of {limit} "
@@ -52,7 +52,7 @@ class Limits:
                 f"this request needs {held + size} bytes of memory, and the server may use "
                 f"{self._memory}; split it up"
             )
-        limit, others = self._max_in_flight, self._bytes_in_flight - held
+        limit, others = self.max_in_flight, self._bytes_in_flight - held
         # Small requests always pass, so that a large one cannot shut everyone out.
         is_large = held + size > _SMALL_REQUEST_BYTES
         if size and is_large and others and self._bytes_in_flight + size > limit:

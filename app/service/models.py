@@ -72,9 +72,12 @@ class VersionStatus(NamedTuple):
 async def status(call: Call) -> list[VersionStatus]:
     """The model's versions, highest first, or the one that the call names."""
     address = call.address
+    models = await known_models(call, address.model)
+    if call.grant.labels is not None:
+        models = [_as_seen_through_labels(model, call.grant) for model in models]
     found = [
         await _status(call, info)
-        for model in await known_models(call, address.model)
+        for model in models
         for info in reversed(model.versions)
         if address.version in (None, info.version)
     ]

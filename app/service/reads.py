@@ -223,4 +223,4 @@ async def _streamed(call: Call, items: Iterator[T]) -> AsyncIterator[T]:
             yield ready
             ready = following
 
-    return rest(await call.job(take))
+    return rest(await call.scan(take))

@@ -140,6 +140,13 @@ def test_a_gather_of_strings_counts_their_lengths(server, query, rows, limit):
         assert (answer.status, limit in answer.json()["error"]) == (413, True)
 
 
+def test_a_feed_of_strings_counts_their_lengths(server):
+    with server.client() as client:
+        revision = client.model("m").create("long", np.array([b"x" * 100_000] * 20, object))
+    answer = server.request("GET", f"{M}/changes?since={revision - 1}")
+    assert (answer.status, "max_json_bytes" in answer.json()["error"]) == (413, True)
+
+
 def test_a_connection_that_never_finishes_asking_is_closed(server):
     def connect(sent):
         connection = socket.create_connection(("127.0.0.1", server.port), 30)

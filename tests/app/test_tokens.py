@@ -10,7 +10,7 @@ from support.servers import InProcess, Server, command, eventually
 
 from varhouse.app import Settings
 from varhouse.app.service.access import Access, Caller
-from varhouse.tensor import InvalidArgumentError, PermissionDeniedError
+from varhouse.tensor import InvalidArgumentError, Operation, OutOfRangeError, PermissionDeniedError
 
 TOKENS = """
 [root]
@@ -170,3 +170,43 @@ def test_the_access_log_names_the_caller(tmp_path):
         server.request("GET", "/v1/models/search/variables", headers=bearer("team"))
         eventually(lambda: '"caller": "team", "status": 403' in server.log)  # After the answer.
     assert "-secret" not in server.log
+
+
+def test_a_pin_on_a_branch_shows_none_of_its_later_commits(server):
+    with server.client("root-secret") as client:
+        model = client.model("ranker")
+        pinned = model.branch("private").assign("w", [1, 1])
+        model.set_label("mine-pin", revision=pinned)
+        later = [model.branch("private").assign("w", [2, 2]), model.create("v", np.zeros(1))]
+
+    with server.client("tenant-secret") as client:
+        pin = client.model("ranker", label="mine-pin")
+        assert pin.read("w", revision=pinned).tolist() == [1, 1]
+        for revision in later:
+            with pytest.raises(OutOfRangeError, match="nothing later"):
+                pin.read("w", revision=revision)
+
+
+def test_status_and_readiness_show_nothing_out_of_scope(server):
+    with server.client("root-secret") as client:
+        client.model("ranker").add_version({"w": np.zeros(3)})
+
+    def get(path):
+        return server.request("GET", path, headers=bearer("tenant")).json()
+
+    versions = get("/v1/models/ranker/labels/mine")["model_version_status"]
+    assert [item["version"] for item in versions] == ["1"]
+    assert "did you mean" not in get("/v2/models/ranker/labels/mine2/ready")["error"]
+
+
+def test_tenants_do_not_share_idempotency_keys(server):
+    add = [Operation("add", "w", 1)]
+    with server.client("tenant-secret") as client:
+        branches = [client.model("ranker").branch(name) for name in ("mine-a", "mine-b")]
+        assert [branch.commit(add, idempotency_key="step") for branch in branches * 2] == [2, 3] * 2
+
+
+def test_the_index_takes_a_long_body(server):
+    body = b"{}" + b" " * 40_000
+    answer = server.request("POST", "/v2/repository/index", body=body, headers=bearer("team"))
+    assert [item["name"] for item in answer.json()] == ["ranker"]

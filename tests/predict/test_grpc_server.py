@@ -142,6 +142,15 @@ def test_grpcs_own_flags(serve):
             stubs.predict("m" * 200, ITEM)
 
 
+def test_watches_of_health_leave_room_for_other_waiters(serve):
+    with Stubs(serve(max_waiters=2)) as stubs:
+        health = health_pb2_grpc.HealthStub(stubs.channel)
+        first = health.Watch(health_pb2.HealthCheckRequest(), 60)
+        next(first)
+        with fails("RESOURCE_EXHAUSTED", "max_waiters"):
+            next(health.Watch(health_pb2.HealthCheckRequest(), 60))
+
+
 def test_a_call_past_the_most_at_once_is_refused(serve):
     with Stubs(serve(grpc_max_threads=1)) as stubs:
         watch = health_pb2_grpc.HealthStub(stubs.channel).Watch(health_pb2.HealthCheckRequest(), 60)
