@@ -198,7 +198,6 @@ def deleted():
         lambda: torch.ones(2).to_sparse(),
         lambda: torch.ones(2, device="meta"),
         lambda: torch.zeros(2, dtype=torch.float4_e2m1fn_x2),
-        lambda: torch.ones(2).to(torch.float8_e8m0fnu),
         lambda: tf.sparse.from_dense([1.0]),
         lambda: tf.ragged.constant([[1], [2, 3]]),
         lambda: jax.random.key(0),
