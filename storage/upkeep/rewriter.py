@@ -136,10 +136,13 @@ class Rewriter:
             for _ in self._pieces(fresh, Purpose.READ):  # So that no request has to verify it.
                 pass
         # Whoever next needs the newest value replays what little is left.
+        twin = state
         for _ in range(_CATCH_UPS):
             newest = values.newest(line, name)
             if newest and newest.entry.revision > fresh.entry.revision:
-                fresh = _continued(values, fresh, newest.entry)
+                # Reading the log is hardly faster than a busy writer, so it may never catch up.
+                fresh = fresh.advanced(twin, newest) or _continued(values, fresh, newest.entry)
+                twin = newest
         values.rebased(fresh)
         state.value.retire()  # Pinned labels may keep it for long.
         if state.value.nbytes >= _TRIMMED_FROM:

@@ -102,6 +102,10 @@ class Journal:
         slots[later] = found
         return slots
 
+    def written(self, start: int, stop: int) -> Array:
+        """The cell of each of these slots."""
+        return self._cell_of[start:stop]
+
     def visible(self, count: int) -> Visible:
         """An index for one value, which pays for a scan."""
         found = self._views.get(count)

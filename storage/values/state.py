@@ -1,6 +1,6 @@
 """A variable's value at one entry of the log, and what it would cost to replay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...tensor.delta import Delta
 from ..catalog.changes import LogEntry
@@ -50,6 +50,18 @@ class State:
         elif entry.line != self.entry.line:
             since, inherited = entry.revision, self.cost
         return State(entry, value, since, self.base_size, cost, inherited, added=copied)
+
+    def advanced(self, twin: "State", later: "State") -> "State | None":
+        """This state, moved on as its `twin` on an older base was to become `later`.
+
+        None if only the log can tell how.
+        """
+        delta = later.value.delta_from(twin.value) if later.since == twin.since else None
+        if delta is None:
+            return None
+        value, copied = self.value.after(delta, later.value.shape, later.entry.line)
+        cost = self.cost + later.cost - twin.cost
+        return replace(self, entry=later.entry, value=value, cost=cost, added=copied)
 
     @property
     def wants_base(self) -> bool:

@@ -101,6 +101,10 @@ class Value(ABC):
         delta.apply(whole)
         return Whole(whole.reshape(shape), self.dtype, self._memory), whole.nbytes
 
+    def delta_from(self, ancestor: "Value") -> Delta | None:
+        """The cells written since `ancestor`, if one journal has them all."""
+        return None
+
     def retire(self) -> None:  # noqa: B027
         """Give up private memory, since its line has gone on from another value."""
 
@@ -189,6 +193,13 @@ class Patched(Value):
         self._layers: int = below._layers + 1 if isinstance(below, Patched) else 1
         self._flattened: weakref.ref[Array] | None = None
         self._far_back: dict[int, int] = {}
+
+    def delta_from(self, ancestor: Value) -> Delta | None:
+        if not isinstance(ancestor, Patched) or ancestor._journal is not self._journal:
+            return None
+        cells = distinct(np.sort(self._journal.written(ancestor._count, self._count)))
+        cells = cells[cells < self.size // self._cell]
+        return Delta(cells, self._cells(cells, Purpose.REUSE)) if len(cells) else None
 
     def retire(self) -> None:
         self._journal.retire()
