@@ -36,7 +36,8 @@ bench: .venv-bench/.installed
 
 .venv-bench/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	grep -v '^pydantic-settings' constraints.txt >.venv-bench/constraints.txt  # Tiled needs an older one.
+	.venv-bench/bin/python -m pip install --quiet --constraint .venv-bench/constraints.txt --editable ".[bench]"
 	.venv-bench/bin/python -m compileall -q app cli client loader predict runtime storage tensor wire
 	@touch $@
 
