@@ -36,7 +36,7 @@ bench: .venv-bench/.installed
 
 .venv-bench/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-bench
-	grep -v '^pydantic-settings' constraints.txt >.venv-bench/constraints.txt  # Tiled needs an older one.
+	grep -Evi '^(pydantic-settings|sqlalchemy)' constraints.txt >.venv-bench/constraints.txt  # Tiled needs older ones.
 	.venv-bench/bin/python -m pip install --quiet --constraint .venv-bench/constraints.txt --editable ".[bench]"
 	.venv-bench/bin/python -m compileall -q app cli client loader predict runtime storage tensor wire
 	@touch $@
