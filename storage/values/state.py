@@ -56,12 +56,14 @@ class State:
 
         None if only the log can tell how.
         """
-        delta = later.value.delta_from(twin.value) if later.since == twin.since else None
-        if delta is None:
+        if later.since != twin.since:
             return None
-        value, copied = self.value.after(delta, later.value.shape, later.entry.line)
-        cost = self.cost + later.cost - twin.cost
-        return replace(self, entry=later.entry, value=value, cost=cost, added=copied)
+        value = later.value.moved_onto(self.value, twin.value, later.entry.line)
+        if value is None:
+            return None
+        return replace(
+            self, entry=later.entry, value=value, cost=self.cost + later.cost - twin.cost
+        )
 
     @property
     def wants_base(self) -> bool:

@@ -101,8 +101,8 @@ class Value(ABC):
         delta.apply(whole)
         return Whole(whole.reshape(shape), self.dtype, self._memory), whole.nbytes
 
-    def delta_from(self, ancestor: "Value") -> Delta | None:
-        """The cells written since `ancestor`, if one journal has them all."""
+    def moved_onto(self, twin: "Value", ancestor: "Value", line: int) -> "Value | None":
+        """This value, built on a `twin` that equals its `ancestor`, if one journal leads here."""
         return None
 
     def retire(self) -> None:  # noqa: B027
@@ -194,12 +194,22 @@ class Patched(Value):
         self._flattened: weakref.ref[Array] | None = None
         self._far_back: dict[int, int] = {}
 
-    def delta_from(self, ancestor: Value) -> Delta | None:
+    def moved_onto(self, twin: Value, ancestor: Value, line: int) -> Value | None:
         if not isinstance(ancestor, Patched) or ancestor._journal is not self._journal:
             return None
         cells = distinct(np.sort(self._journal.written(ancestor._count, self._count)))
-        cells = cells[cells < self.size // self._cell]
-        return Delta(cells, self._cells(cells, Purpose.REUSE)) if len(cells) else None
+        kept, end = cells.searchsorted(
+            np.array([min(twin.size, self.size), self.size]) // self._cell
+        )
+        # In pieces, to bound memory. Growth comes last and at once, since it must leave no hole.
+        step = max(piece_length(self.dtype) // self._cell, 1)
+        pieces = [(part, twin.shape) for part in np.split(cells[:kept], range(step, kept, step))]
+        for part, shape in [*pieces, (cells[kept:end], self.shape)]:
+            values = np.empty((0, self._cell), self.dtype.numpy)
+            if len(part):
+                values = self._cells(part, Purpose.REUSE)
+            twin, _ = twin.after(Delta(part, values), shape, line)
+        return twin
 
     def retire(self) -> None:
         self._journal.retire()

@@ -39,7 +39,16 @@ def test_a_tree_of_deltas_agrees_with_plain_arrays(tmp_path, monkeypatch, row, b
         if step % 50 == 30:
             parent.retire()
 
-    for found, expected in known:
+    moved = []
+    with monkeypatch.context() as patch:
+        patch.setattr(value, "piece_length", lambda _: 48)
+        for (ancestor, old), (later, new) in zip(known[::3], known[3::3], strict=False):
+            twin = Whole(old, later.dtype, later._memory)
+            if (found := later.moved_onto(twin, ancestor, 9)) is not None:
+                moved.append((found, new))
+    assert len(moved) > 3
+
+    for found, expected in known + moved:
         rows = np.array([[0, len(expected) - 1], *random.integers(len(expected), size=(40, 2))])
         parts = [Selection.of(indices=rows), Selection.of(np.s_[-1:5:-7]), Selection.of(0), WHOLE]
         for part in [*parts, Selection.of(np.s_[..., 1:3])]:
