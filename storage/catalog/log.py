@@ -45,15 +45,15 @@ _start = select(*COLUMNS, cast(literal(1), BigInteger).label("depth")).where(
     _OF_NAME, _c.revision == bindparam("revision"), _c.info.is_not(None)
 )
 _chain = _start.cte("chain", recursive=True)
+_parent = and_(_OF_NAME, _c.revision == _chain.c.parent, _c.info.is_not(None))
+# An outer join fixes the order. With an inner one, SQLite 3.54 scans all of the variable's rows
+# at each step. The row of nulls that it ends with is left out.
 _chain = _chain.union_all(
-    select(*COLUMNS, _chain.c.depth + 1).where(
-        _OF_NAME,
-        _c.revision == _chain.c.parent,
-        _c.info.is_not(None),
-        _chain.c.depth < bindparam("most"),
-    )
+    select(*COLUMNS, _chain.c.depth + 1)
+    .select_from(_chain.outerjoin(changes, _parent))
+    .where(_chain.c.revision.is_not(None), _chain.c.depth < bindparam("most"))
 )
-_ANCESTORS = select(_chain).order_by(_chain.c.depth)
+_ANCESTORS = select(_chain).where(_chain.c.revision.is_not(None)).order_by(_chain.c.depth)
 
 _BASE_DATA = select(_c.base_data).where(_OF_LINE, _OF_NAME, _c.revision == bindparam("revision"))
 _DELTA_DATA = select(_c.revision, _c.delta_data).where(_OF_NAME_ON_LINE, _IN_RANGE)

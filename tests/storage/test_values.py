@@ -6,9 +6,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 from support import assert_same
-from support.stores import table
+from support.stores import inside, table
 
 from varhouse.storage import Store
+from varhouse.storage.catalog import database, log
 from varhouse.storage.catalog.schema import changes
 from varhouse.storage.values import memory, value
 from varhouse.storage.values.value import Purpose, Whole
@@ -150,3 +151,12 @@ def test_assigning_many_rows_logs_about_what_differs(tmp_path, changed, most_byt
             catalog.execute(f"SELECT max(delta_size) FROM {changes.name}").fetchone()[0]
             <= most_bytes
         )
+
+
+def test_each_step_to_an_ancestor_is_one_lookup(tmp_path):
+    with Store.open(tmp_path) as store:
+        query, constants, _ = database._compile(log._ANCESTORS, inside(store)._db.dialect)
+    wanted = constants | dict.fromkeys(("model", "born", "name", "revision", "most"), 1)
+    with closing(sqlite3.connect(tmp_path / "catalog.sqlite")) as catalog:
+        plan = [row[-1] for row in catalog.execute(f"EXPLAIN QUERY PLAN {query}", wanted)]
+    assert ["revision=?" in step for step in plan if changes.name in step] == [True, True]
