@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from itertools import count, islice
 from typing import Any
 from urllib.parse import urlencode
@@ -68,8 +69,8 @@ class Transport:
 
         A `body` must be repeatable and, unless it is a Body, have its length in `headers`.
         """
-        fields = {key: value for key, value in (query or {}).items() if value is not None}
-        line = f"{method} {self._route.prefix}{path}" + (f"?{urlencode(fields)}" if fields else "")
+        fields = [(key, str(value)) for key, value in (query or {}).items() if value is not None]
+        line = f"{method} {self._route.prefix}{path}{_query_text(*fields)}"
         headers = {**self._headers, **(headers or {})}
         if isinstance(body, Body):
             headers["content-length"] = str(body.size)
@@ -156,6 +157,12 @@ class Transport:
                 f"the client certificate{doubt}"
             )
         return UnavailableError(f"cannot reach {self._route}: {cause}; is it running?{doubt}")
+
+
+@lru_cache(64)
+def _query_text(*fields: tuple[str, str]) -> str:
+    """Most requests repeat a query, and quoting it takes a tenth of a small read's work here."""
+    return f"?{urlencode(fields)}" if fields else ""
 
 
 def _is_success(response: Response) -> bool:
