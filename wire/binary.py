@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -99,7 +100,11 @@ def raw_headers(dtype: DType, shape: Shape) -> dict[str, str]:
 
 
 def raw_spec(headers: Mapping[str, str]) -> tuple[DType, Shape]:
-    dtype, shape = headers.get("varhouse-dtype"), headers.get("varhouse-shape")
+    return _parse_spec(headers.get("varhouse-dtype"), headers.get("varhouse-shape"))
+
+
+@lru_cache(64)
+def _parse_spec(dtype: str | None, shape: str | None) -> tuple[DType, Shape]:
     if dtype is None or shape is None or not _SHAPE.fullmatch(shape):
         raise InvalidArgumentError(
             "raw bytes need headers such as `Varhouse-Dtype: float32` and `Varhouse-Shape: 2,3` "

@@ -1,6 +1,7 @@
 """The checks that keep other sites' pages from driving a server."""
 
 import re
+from functools import lru_cache
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -21,19 +22,25 @@ class BrowserGuard:
         self._allowed = {_PORT.sub("", host.lower()) for host in settings.allowed_hosts}
         has_known_names = settings.on_loopback or bool(self._allowed)
         self._checks_host = has_known_names and "*" not in self._allowed
+        self._usual_refusal = lru_cache(8)(self._refusal)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(dict(scope["headers"])) if scope["type"] == "http" else None
+        refusal = None
+        if scope["type"] == "http":
+            headers = dict(scope["headers"])
+            refusal = self._usual_refusal(
+                headers.get(b"host", b"localhost"), headers.get(b"origin")
+            )
         app = self._app if refusal is None else error_response(PermissionDeniedError(refusal))
         await app(scope, receive, send)
 
-    def _refusal(self, headers: dict[bytes, bytes]) -> str | None:
-        host = headers.get(b"host", b"localhost").decode("latin-1").lower()
+    def _refusal(self, host_header: bytes, origin_header: bytes | None) -> str | None:
+        host = host_header.decode("latin-1").lower()
         name = _PORT.sub("", host)
         if self._checks_host and name not in self._allowed and not _LOCAL_HOST.fullmatch(name):
             return f"the server does not answer to the name {name!r}; add it to --allowed-hosts"
-        if b"origin" in headers:
-            origin = headers[b"origin"].decode("latin-1").lower()
+        if origin_header is not None:
+            origin = origin_header.decode("latin-1").lower()
             sender = origin.partition("://")[2]
             # Behind a proxy that rewrites Host, our own page's origin is an allowed host.
             if sender != host and _PORT.sub("", sender) not in self._allowed - {"*", name}:

@@ -28,7 +28,7 @@ def error_response(error: VarhouseError) -> Response:
 def body_response(body: Body, headers: Mapping[str, str], status: int = 200) -> Response:
     size = body.size
     if size <= CHUNK:
-        return Response(body.joined(), status, headers)
+        return _Whole(body.joined(), status, headers)
 
     async def chunks() -> AsyncIterator[Buffer]:
         for chunk in body:
@@ -49,6 +49,17 @@ def stream_response(
                 yield chunk
 
     return _Stream(chunks(), 200, headers)
+
+
+class _Whole(Response):
+    """An answer in one piece, with lower-case `headers`. Starlette's own takes longer to make."""
+
+    def __init__(self, body: bytes, status: int, headers: Mapping[str, str]) -> None:
+        self.body, self.status_code, self.background = body, status, None
+        self.raw_headers = [
+            (name.encode(), text.encode("latin-1")) for name, text in headers.items()
+        ]
+        self.raw_headers.append((b"content-length", b"%d" % len(body)))
 
 
 class _Stream(StreamingResponse):

@@ -37,7 +37,7 @@ async def head_of(call: Call) -> Head:
             f"model {head.model!r} did not reach revision {least} within {call.timeout:g} s; "
             "check the number, or wait longer with timeout"
         )
-    if call.history not in (None, call.service.backend.history_of(head)):
+    if call.history is not None and call.history != call.service.backend.history_of(head):
         raise OutOfRangeError(
             f"revision {head.revision} of model {head.model!r} is no longer the one that was "
             "listed, since its branch was discarded or the store was restored; list it anew"
