@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,8 @@ class SQLite(Database):
         super().__init__()
         self._folder, self._path = folder, folder.resolve() / CATALOG_FILE
         self._locks, self._reserve = folder / "locks", folder / "reserve"
+        # Making its four paths anew would take a tenth of a lone commit's work.
+        self._lock_path = lru_cache(256)(self._locks.joinpath)
         self._begin_process()
         on_fork(before=self._before_fork, parent=self._after_fork, child=self._begin_process)
         self._give_up_reserve_if_full()
@@ -166,11 +169,11 @@ class SQLite(Database):
         with _disk.errors(self._folder), ExitStack() as waiting:
             if seconds:
                 # Whoever waits holds the gate, so a busy holder cannot come straight back in.
-                gate = FileLock.take(self._locks / f"gate-{name}", deadline)
+                gate = FileLock.take(self._lock_path(f"gate-{name}"), deadline)
                 if not gate:
                     return None
                 waiting.enter_context(gate)
-            lock = FileLock.take(self._locks / name, deadline, shared=shared)
+            lock = FileLock.take(self._lock_path(name), deadline, shared=shared)
             return lock.release if lock else None
 
     def ticks(self, stop: threading.Event, is_awaited: threading.Event) -> Iterator[None]:
