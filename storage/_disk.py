@@ -10,12 +10,14 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
+from ..runtime.forks import on_fork
 from ..tensor import ResourceExhaustedError, UnavailableError, VarhouseError
 from ..tensor.buffers import Buffer, aligned_empty
 
@@ -125,17 +127,45 @@ def _map(descriptor: int, size: int, protection: int) -> memoryview:
     if address == ctypes.c_void_p(-1).value:
         raise _last_error()
     pages = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(pages, _unmap, address, size).atexit = False
+    weakref.finalize(pages, _unmapper.unmap, address, size).atexit = False
     return memoryview(pages).cast("B")
 
 
-def _unmap(address: int, size: int) -> None:
-    """Ending a removed file's last mapping frees its blocks, which no request should wait for."""
-    try:
-        # A finalizer may run with any lock held, and `threading` would take some.
-        _thread.start_new_thread(_libc.munmap, (address, size))
-    except RuntimeError:  # No thread is to be had.
-        _libc.munmap(address, size)
+class _Unmapper:
+    """Ends the process's mappings on a thread, which it has only while there is work.
+
+    Ending a removed file's last mapping frees its blocks, which no request should wait for. There
+    is one thread at most: glibc would give each an arena, and later threads would fill them all.
+    """
+
+    def __init__(self) -> None:
+        self._unused: deque[tuple[int, int]] = deque()
+        self._new_lock()
+        on_fork(child=self._new_lock)
+
+    def _new_lock(self) -> None:
+        self._working = _thread.allocate_lock()
+
+    def unmap(self, address: int, size: int) -> None:
+        """For finalizers, which may run with any lock held. So it avoids those of `threading`."""
+        self._unused.append((address, size))
+        if self._working.acquire(blocking=False):
+            try:
+                _thread.start_new_thread(self._work, ())
+            except RuntimeError:  # No thread is to be had.
+                self._work()
+
+    def _work(self) -> None:
+        while True:
+            while self._unused:
+                _libc.munmap(*self._unused.popleft())
+            self._working.release()
+            # One may have come just before the release, and then it started no thread.
+            if not self._unused or not self._working.acquire(blocking=False):
+                return
+
+
+_unmapper = _Unmapper()
 
 
 def _last_error() -> OSError:

@@ -1,14 +1,17 @@
 """Values in memory agree with plain arrays, and verify the blocks that they read."""
 
 import sqlite3
+import threading
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import assert_same
+from support.servers import eventually
 from support.stores import inside, table
 
-from varhouse.storage import Store
+from varhouse.storage import Store, _disk
 from varhouse.storage.catalog import database, log
 from varhouse.storage.catalog.schema import changes
 from varhouse.storage.values import memory, value
@@ -160,3 +163,26 @@ def test_each_step_to_an_ancestor_is_one_lookup(tmp_path):
     with closing(sqlite3.connect(tmp_path / "catalog.sqlite")) as catalog:
         plan = [row[-1] for row in catalog.execute(f"EXPLAIN QUERY PLAN {query}", wanted)]
     assert ["revision=?" in step for step in plan if changes.name in step] == [True, True]
+
+
+def test_a_burst_of_unused_mappings_is_ended_by_one_thread(tmp_path, monkeypatch):
+    # With a thread for each, glibc's arenas would come to hold hundreds of free megabytes.
+    path, all_dropped, threads = tmp_path / "value", threading.Event(), []
+    path.write_bytes(bytes(1 << 20))
+    views = [_disk.view(path) for _ in range(20)]
+    munmap = _disk._libc.munmap
+
+    def slow_munmap(address, size):
+        threads.append(threading.get_native_id())
+        all_dropped.wait(30)
+        munmap(address, size)
+
+    def mappings():
+        return Path("/proc/self/maps").read_text().count(str(path))
+
+    assert mappings() == 20
+    monkeypatch.setattr(_disk._libc, "munmap", slow_munmap)
+    views.clear()
+    all_dropped.set()
+    eventually(lambda: mappings() == 0)
+    assert len(set(threads[:20])) == 1
