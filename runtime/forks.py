@@ -10,16 +10,21 @@ import sys
 import weakref
 from collections.abc import Callable
 from importlib import import_module
-from typing import Literal
+from types import MethodType
+from typing import Literal, NamedTuple
 
 _Moment = Literal["before", "parent", "child"]
 _Hook = Callable[[], object]
 
-_hooks: dict[_Moment, dict[int, weakref.WeakMethod[_Hook]]] = {
-    "before": {},
-    "parent": {},
-    "child": {},
-}
+
+class _WeakHook(NamedTuple):
+    """In place of `weakref.WeakMethod`, which may print an error as the interpreter exits."""
+
+    owner: weakref.ref[object]
+    function: Callable[[object], object]
+
+
+_hooks: dict[_Moment, dict[int, _WeakHook]] = {"before": {}, "parent": {}, "child": {}}
 _numbers = itertools.count()
 _IMPORTED_AT_FIRST_USE = ("h5py", "ml_dtypes", "blake3", "fastcrc")
 
@@ -37,15 +42,17 @@ def on_fork(*, child: _Hook, before: _Hook | None = None, parent: _Hook | None =
 
 
 def _add(moment: _Moment, method: _Hook) -> None:
+    assert isinstance(method, MethodType)
     hooks, number = _hooks[moment], next(_numbers)
-    hooks[number] = weakref.WeakMethod(method, lambda _: hooks.pop(number, None))
+    owner = weakref.ref(method.__self__, lambda _: hooks.pop(number, None))
+    hooks[number] = _WeakHook(owner, method.__func__)
 
 
 def _run(moment: _Moment) -> None:
-    for reference in _hooks[moment].copy().values():
-        method = reference()
-        if method:
-            method()
+    for hook in _hooks[moment].copy().values():
+        owner = hook.owner()
+        if owner is not None:
+            hook.function(owner)
 
 
 def _before() -> None:
