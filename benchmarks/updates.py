@@ -135,14 +135,15 @@ def long_run(table, updates):
         memory.append(harness.memory("VmRSS"))
         disk.append(table.disk())
         table.store.gc()
-    early, _, _, late = (max(part) for part in np.array_split(memory, 4))
+    # A journal's private part varies from one base to the next, so the peak takes several to show.
+    early, late = (max(part) for part in np.array_split(memory, 2))
     # Two bases while the window spans a rewrite; deltas of half a base, and of two windows.
     bound = 2 * table.nbytes + 1.1 * (table.nbytes / 2 + 2 * WINDOW * UPDATE_BYTES)
     bound += SQLITE_LOG_BYTES
     flat = claim(
         late <= 1.05 * early,
-        f"over {updates:,} updates, memory is at most {early / 1e6:.0f} MB in the first quarter "
-        f"and {late / 1e6:.0f} MB in the last",
+        f"over {updates:,} updates, memory is at most {early / 1e6:.0f} MB in the first half "
+        f"and {late / 1e6:.0f} MB in the second",
     )
     return flat & claim(
         max(disk) <= bound,
