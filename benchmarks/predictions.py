@@ -12,8 +12,6 @@ import re
 import selectors
 import shutil
 import socket
-import subprocess
-import sys
 import time
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -28,7 +26,6 @@ from varhouse.client import Client
 
 ROWS, WIDTH, ITEMS = 1 << 20, 64, [3, 17, 42, 999]
 REQUESTS = 2000
-FIRST_RELEASE = "dd2123b"
 
 
 def load(port, clients, count, addresses=("m",)):
@@ -66,17 +63,6 @@ def load(port, clients, count, addresses=("m",)):
     return latencies, np.float32(json.loads(last)["predictions"])
 
 
-def first_release(folder):
-    """A server of the first release, from the repository's history."""
-    package = folder / "first" / "varhouse"
-    package.mkdir(parents=True)
-    tar = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=harness.HERE.parent)
-    subprocess.run(["tar", "-x", "-C", package], input=tar, check=True)
-    command = sys.executable, "-c", "from varhouse.cli import main; main()", "serve"
-    flags = "--store", folder / "first" / "store", "--port", "{port}", f"m={harness.RECOMMENDER}"
-    return harness.listening(*command, *flags, cwd=package.parent)
-
-
 def throughput(folder):
     import tensorflow as tf
 
@@ -86,10 +72,11 @@ def throughput(folder):
     def check(name, result):
         assert np.array_equal(result[1], expected), name
 
+    released = harness.first_release(folder)
     with (
         harness.serve(folder / "small", f"m={harness.RECOMMENDER}") as ours,
         harness.peer("plain_predict", harness.RECOMMENDER) as plain,
-        first_release(folder) as first,
+        harness.serve(folder / "old", f"m={harness.RECOMMENDER}", env=released) as first,
     ):
         contenders = {
             "varhouse": lambda: load(ours.port, 16, REQUESTS),
