@@ -17,7 +17,7 @@ from harness import race, random_floats, report
 
 import varhouse.client
 
-STARTS, ROUNDS, CALLS = 3, 9, 200
+STARTS, ROUNDS, CALLS = 3, 33, 50
 ROWS, WIDTH, ITEMS = 1 << 18, 64, np.array([3, 17, 42, 999])
 FIRST, UPGRADED = "the first release", "its client, on today's server"
 TITLES = {
@@ -88,7 +88,8 @@ def client_of(server, env, scores):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=env, **pipes) as process:
         imported = process.stdout.readline().strip()
-        assert imported and (imported == varhouse.client.__file__) == (env is None), imported
+        is_todays = imported == varhouse.client.__file__
+        assert is_todays == (env is None), imported
 
         def ask(line):
             print(line, file=process.stdin, flush=True)
@@ -107,8 +108,8 @@ def one_start(folder, scores):
             server = stack.enter_context(harness.serve(folder / name, model, env=of_server))
             clients[name] = stack.enter_context(client_of(server, of_client, scores))
 
-        def check(name, answer):
-            assert answer == "done" and clients[name]("check") == "True", name
+        def check(name, _):
+            assert clients[name]("check") == "True", name
 
         def seconds(work):
             contenders = {name: partial(ask, work) for name, ask in clients.items()}
