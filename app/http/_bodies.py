@@ -6,6 +6,7 @@ import zlib
 from collections.abc import AsyncIterator
 
 import numpy as np
+from starlette.types import Message
 
 from ...tensor import DeadlineExceededError, InvalidArgumentError
 from ...tensor.buffers import Buffer, aligned_empty
@@ -16,6 +17,7 @@ from ..service import models, predictions
 from ..service.call import QUICK_BYTES, Call
 from ..service.limits import SizeLimit
 from ._request import Request
+from .protocol import HAS_ARRIVED
 
 _LEAST_PROGRESS_BYTES = 4096
 
@@ -68,9 +70,7 @@ class _Pace:
                 f"the body stalled: under {_LEAST_PROGRESS_BYTES} bytes came in "
                 f"{self._idle_seconds:g} s, the limit (idle_seconds)"
             ) from None
-        if message["type"] != "http.request":
-            raise InvalidArgumentError("the connection closed before the body was whole")
-        data = message.get("body", b"")
+        data = _data_in(message)
         self._progress += len(data)
         self._seconds_left -= time.monotonic() - began
         if self._progress >= _LEAST_PROGRESS_BYTES:
@@ -78,9 +78,22 @@ class _Pace:
         return data, message.get("more_body", False)
 
 
+def _data_in(message: Message) -> bytes:
+    if message["type"] != "http.request":
+        raise InvalidArgumentError("the connection closed before the body was whole")
+    return message.get("body", b"")
+
+
 async def whole(request: Request, limit: SizeLimit = "max_body_bytes") -> Buffer:
-    call, declared = request.call, int(request.headers.get("content-length", 0))
-    if declared <= CHUNK or "content-encoding" in request.headers:
+    call, is_packed = request.call, "content-encoding" in request.headers
+    if HAS_ARRIVED in request.scope and not is_packed:
+        # It comes at once and in one piece, so it needs no timer, which is most of the cost.
+        data = bytearray(_data_in(await request.receive()))
+        call.service.limits.check_size(len(data), "the body", limit)
+        call.hold(len(data))
+        return data
+    declared = int(request.headers.get("content-length", 0))
+    if declared <= CHUNK or is_packed:
         data = bytearray()
         async for chunk in chunks(request, limit):
             call.hold(len(chunk))

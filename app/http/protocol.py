@@ -1,8 +1,12 @@
 """uvicorn's HTTP protocol, with limits on a connection that has not asked anything."""
 
 import asyncio
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+HAS_ARRIVED = "varhouse.has_arrived"
+"""A key of a request's scope, from the moment that all of its body has come."""
 
 _MAX_HEAD_BYTES = 1 << 20
 _GOODBYE_SECONDS = 2
@@ -39,6 +43,7 @@ class Protocol(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
+        cast(dict[str, Any], self.scope)[HAS_ARRIVED] = True
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
