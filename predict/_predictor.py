@@ -68,11 +68,13 @@ class _Key(NamedTuple):
 class _Slot:
     """An engine that is loading or loaded, or why it did not load. A Predictor owns it.
 
-    One that is `prepared` stays until its version ends. Any thread may set a field.
+    One that is `prepared` stays until its version ends. Any thread may set a field. `engine`
+    spares requests the lock of `loaded`, once one has found it there.
     """
 
     key: _Key
     loaded: Future[Engine | VarhouseError]
+    engine: Engine | None = None
     prepared: bool = False
     last_used: float = field(default_factory=time.monotonic)
 
@@ -256,6 +258,8 @@ class Predictor:
             ) from None
 
     async def _loaded(self, slot: _Slot, head: Head) -> Engine:
+        if slot.engine is not None:
+            return slot.engine
         if not slot.loaded.done():
             await asyncio.wait([asyncio.wrap_future(slot.loaded)], timeout=self._options.timeout)
         if not slot.loaded.done():
@@ -280,6 +284,7 @@ class Predictor:
     def _engine_in(self, slot: _Slot, head: Head) -> Engine:
         found = slot.loaded.result()
         if isinstance(found, Engine):
+            slot.engine = found
             return found
         if not isinstance(found, _LASTING):
             self._drop(slot)

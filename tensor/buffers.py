@@ -15,14 +15,13 @@ Buffer = bytes | bytearray | memoryview
 
 ALIGNMENT = 64  # TensorFlow and JAX share a buffer only from this alignment on.
 _THREADED_HASH = 1 << 20
+_BYTE = np.dtype(np.uint8)
 
 
 def check_shape(shape: Shape) -> None:
     """Refuse a shape that no array can have."""
-    if (
-        len(shape) > MAX_RANK
-        or min(shape, default=0) < 0
-        or math.prod(filter(None, shape)) >= 1 << 58
+    if shape and (
+        len(shape) > MAX_RANK or min(shape) < 0 or math.prod(filter(None, shape)) >= 1 << 58
     ):
         raise InvalidArgumentError(
             f"{format_shape(shape[: MAX_RANK + 1])} is no tensor's shape: expected at most "
@@ -49,9 +48,9 @@ def from_buffer(buffer: Buffer, dtype: DType, shape: Shape) -> Array:
 
 def to_buffer(array: Array) -> memoryview:
     """The bytes of a tensor, shared with it where it is contiguous and numeric."""
-    if array.dtype == object:
+    if array.dtype.hasobject:
         return memoryview(b"".join(len(s).to_bytes(4, "little") + s for s in array.flat))
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array.ravel().view(_BYTE).data
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:

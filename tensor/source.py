@@ -4,8 +4,7 @@ Import, export, diff, check and futures are each written once, against `Source`.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
@@ -33,15 +32,21 @@ def piece_length(dtype: DType) -> int:
     return _PIECE_BYTES // (dtype.itemsize or 64)
 
 
-@contextmanager
-def about(name: str) -> Generator[None]:
-    """Make a complaint about a value or a selection name its variable."""
-    try:
-        yield
-    except MismatchError:
-        raise
-    except InvalidArgumentError as error:
-        raise MismatchError.of([(name, str(error))]) from None
+class about:
+    """Within the block, a complaint about a value or a selection names its variable.
+
+    Every request enters it several times, and a generator would take twice as long.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InvalidArgumentError) and not isinstance(error, MismatchError):
+            raise MismatchError.of([(self._name, str(error))]) from None
 
 
 @dataclass(frozen=True)

@@ -124,10 +124,12 @@ class Journal:
         if len(starts) == 2:
             out[places] = self._segments[0].take(slots, axis=0)
             return
-        numbers = starts.searchsorted(slots, "right") - 1
-        for number in np.flatnonzero(np.bincount(numbers)).tolist():
-            at = np.flatnonzero(numbers == number)
-            out[places[at]] = self._segments[number].take(slots[at] - starts[number], axis=0)
+        numbers = starts[1:].searchsorted(slots, "right")
+        within: Array = slots - starts.take(numbers)
+        for number, count in enumerate(np.bincount(numbers).tolist()):
+            if count:
+                (at,) = (numbers == number).nonzero()
+                out[places.take(at)] = self._segments[number].take(within.take(at), axis=0)
 
     def _step_back(self, slots: Array, count: int, most_steps: int) -> bool:
         """Replace `slots` by earlier ones of their cells. Says if all are now below `count`."""
@@ -143,7 +145,7 @@ class Journal:
         last = self._last
         if isinstance(last, dict):
             return np.fromiter(map(last.get, cells.tolist(), repeat(-1)), np.int64, len(cells))
-        return last[cells].astype(np.int64) - 1
+        return np.subtract(last.take(cells), 1, dtype=np.int64)
 
     def _store(self, slot: int, values: Array) -> None:
         number = int(self._starts.searchsorted(slot, "right")) - 1

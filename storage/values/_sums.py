@@ -96,14 +96,15 @@ class Blocks:
         """Check the runs of `length` bytes with these numbers."""
         if not length or (self._is_all_verified and purpose is not Purpose.REUSE):
             return
-        starts = indices * length
-        blocks = starts // BLOCK
-        if BLOCK % length:  # A run may reach into further blocks.
+        if BLOCK % length == 0:
+            blocks = indices // (BLOCK // length)
+        else:  # A run may reach into further blocks.
+            starts = indices * length
             lasts = (starts + (length - 1)) // BLOCK
-            reach = blocks[:, None] + np.arange(_count(length) + 1)
+            reach = (starts // BLOCK)[:, None] + np.arange(_count(length) + 1)
             blocks = reach[reach <= lasts[:, None]]
         if purpose is not Purpose.REUSE:
-            blocks = blocks[~self._is_verified[blocks]]
+            blocks = blocks[~self._is_verified.take(blocks)]
         if len(blocks):
             self._verify(distinct(np.sort(blocks)), purpose)
 
