@@ -13,8 +13,12 @@ class At(NamedTuple):
 
     @property
     def query(self) -> dict[str, Any]:
-        timeout = None if self.timeout == WAIT_SECONDS else self.timeout
-        return self._asdict() | {"timeout": timeout}
+        return {
+            "revision": self.revision,
+            "min_revision": self.min_revision,
+            "timeout": None if self.timeout == WAIT_SECONDS else self.timeout,
+            "store": self.store,
+        }
 
     @property
     def wait(self) -> float:

@@ -6,15 +6,16 @@ urllib3 and http.client would each take longer over a small read than the server
 import os
 import select
 import socket
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from ssl import SSLEOFError
 from typing import NamedTuple
 
 from ..tensor import VarhouseError
 from ..tensor.buffers import Buffer
+from ..wire.binary import Body
 from ._response import Response
-from ._route import Route, encode_head
+from ._route import Route
 
 _IDLE_CONNECTIONS = 64
 _JOINED_BYTES = 1 << 16
@@ -40,25 +41,27 @@ class Connections:
         self._route, self._timeout = route, timeout
         self._idle: list[_Idle] = []
 
-    @contextmanager
-    def request(
-        self, line: str, headers: Mapping[str, str], body: Iterable[Buffer], wait: float
-    ) -> Generator[Response]:
-        """`headers` must be free of line breaks. The server may be silent `wait` seconds longer."""
-        connection, is_reusable = self._take(), False
+    def send(self, head: bytes, body: Iterable[Buffer], wait: float) -> Response:
+        """The start of the answer, which must go to `give_back`.
+
+        The server may be silent `wait` seconds longer than usual.
+        """
+        connection = self._take()
         try:
-            connection.settimeout(self._timeout + wait)
-            # A server that refuses a large body may close early, and its answer says why.
-            with suppress(BrokenPipeError, ConnectionResetError, SSLEOFError):
-                _send(connection, encode_head(line, headers), body)
-            response = Response(connection)
-            yield response
-            is_reusable = response.is_read and response.keeps_connection
-        finally:
-            if is_reusable and len(self._idle) < _IDLE_CONNECTIONS:
-                self._idle.append(_Idle(os.getpid(), connection))
-            else:
-                connection.close()
+            if connection.gettimeout() != self._timeout + wait:  # Setting it is a system call.
+                connection.settimeout(self._timeout + wait)
+            _send(connection, head, body)
+            return Response(connection)
+        except BaseException:
+            connection.close()
+            raise
+
+    def give_back(self, response: Response) -> None:
+        is_reusable = response.is_read and response.keeps_connection
+        if is_reusable and len(self._idle) < _IDLE_CONNECTIONS:
+            self._idle.append(_Idle(os.getpid(), response.connection))
+        else:
+            response.connection.close()
 
     def close(self) -> None:
         with suppress(IndexError):
@@ -66,12 +69,14 @@ class Connections:
                 self._idle.pop().connection.close()
 
     def _take(self) -> socket.socket:
-        with suppress(IndexError):
-            while True:
+        while True:
+            try:
                 idle = self._idle.pop()
-                if idle.process == os.getpid() and _is_open(idle.connection):
-                    return idle.connection
-                idle.connection.close()
+            except IndexError:
+                break
+            if idle.process == os.getpid() and _is_open(idle.connection):
+                return idle.connection
+            idle.connection.close()
         try:
             return self._route.connect(self._timeout)
         except VarhouseError:
@@ -89,11 +94,16 @@ def _is_open(connection: socket.socket) -> bool:
 
 def _send(connection: socket.socket, head: bytes, body: Iterable[Buffer]) -> None:
     pending = bytearray(head)
-    for chunk in body:
-        if len(pending) + len(chunk) <= _JOINED_BYTES:
-            pending += chunk
-        else:
-            connection.sendall(pending)
-            connection.sendall(chunk)
-            pending.clear()
-    connection.sendall(pending)
+    if isinstance(body, Body) and body.size <= _JOINED_BYTES:
+        body = [body.joined()]
+    try:
+        for chunk in body:
+            if len(pending) + len(chunk) <= _JOINED_BYTES:
+                pending += chunk
+            else:
+                connection.sendall(pending)
+                connection.sendall(chunk)
+                pending.clear()
+        connection.sendall(pending)
+    except (BrokenPipeError, ConnectionResetError, SSLEOFError):
+        pass  # A server that refuses a large body may close early, and its answer says why.

@@ -6,6 +6,8 @@ from typing import Any
 
 import httptools
 
+_FIRST_BYTES = 1 << 13
+"""Enough for a small answer. What comes of a larger body with the head is copied four times."""
 _RECEIVE_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
 _MAX_HEAD_BYTES = 1 << 20
@@ -22,13 +24,13 @@ class Response:
         self.status = 0
         self.headers: dict[str, str] = {}
         self.keeps_connection = False
-        self._connection = connection
+        self.connection = connection
         self._parser: Any = httptools.HttpResponseParser(self)
         self._parsed = bytearray()
         self._has_ended = False
         received = 0
         while not self.status:
-            received += self._parse_more()
+            received += self._parse_more(_FIRST_BYTES)
             if received > _MAX_HEAD_BYTES:
                 raise ConnectionError("the answer's head does not end")
         length = self.headers.get("content-length")
@@ -64,9 +66,9 @@ class Response:
                 del self._parsed[:count]
                 filled += count
             elif self._unreceived is None:
-                self._parse_more()
+                self._parse_more(_RECEIVE_BYTES)
             else:
-                count = self._connection.recv_into(buffer[filled : filled + self._unreceived])
+                count = self.connection.recv_into(buffer[filled : filled + self._unreceived])
                 if not count:
                     raise ConnectionError(_CUT_SHORT)
                 self._unreceived -= count
@@ -79,8 +81,8 @@ class Response:
             buffer = memoryview(bytearray(max(size, 1)))
             yield buffer[: self.readinto(buffer)]
 
-    def _parse_more(self) -> int:
-        data = self._connection.recv(_RECEIVE_BYTES)
+    def _parse_more(self, most_bytes: int) -> int:
+        data = self.connection.recv(most_bytes)
         if not data:
             if not self.status or "transfer-encoding" in self.headers:
                 raise ConnectionError(_CUT_SHORT)

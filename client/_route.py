@@ -125,7 +125,8 @@ class Route:
     def _open_tunnel(self, connection: socket.socket) -> None:
         host = self._server.authority.removesuffix(f":{self._server.port}")
         target = f"{host}:{self._server.port}"
-        connection.sendall(encode_head(f"CONNECT {target}", {"host": target} | self._proxy_headers))
+        fields = header_lines({"host": target} | self._proxy_headers)
+        connection.sendall(encode_head(f"CONNECT {target}", fields))
         response = Response(connection)
         if response.status in (502, 503, 504):
             raise ConnectionError(f"the proxy answered HTTP {response.status}")
@@ -133,8 +134,12 @@ class Route:
             raise foreign_error(str(self), response.status, response.headers, b"")
 
 
-def encode_head(line: str, headers: Mapping[str, str]) -> bytes:
-    fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+def header_lines(headers: Mapping[str, str]) -> str:
+    """`headers` must be free of line breaks."""
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+
+
+def encode_head(line: str, fields: str) -> bytes:
     return f"{line} HTTP/1.1\r\n{fields}\r\n".encode("ascii")
 
 

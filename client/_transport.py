@@ -3,11 +3,11 @@
 import ssl
 import time
 import uuid
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 from urllib.parse import urlencode
 
@@ -16,13 +16,13 @@ import orjson
 
 from ..tensor import DeadlineExceededError, InvalidArgumentError, UnavailableError, VarhouseError
 from ..tensor.buffers import Buffer, aligned_empty
-from ..wire.binary import HEADER_LENGTH, Body, decode_framed, encode_framed, split_frame
+from ..wire.binary import HEADER_LENGTH, Body, decode_framed, encode_framed_request, split_frame
 from ..wire.errors import error_from_json
 from ._connections import Connections, NotSentError
 from ._foreign import foreign_error
 from ._headers import common_headers
 from ._response import Response
-from ._route import Certificates, Location, Path, Route
+from ._route import Certificates, Location, Path, Route, encode_head, header_lines
 
 _PASSING_STATUSES = (429, 502, 503)
 _LONGEST_BACKOFF_SECONDS = 2
@@ -50,11 +50,10 @@ class Transport:
         if server is None or server.credentials is not None:
             raise InvalidArgumentError("expected a server's URL, such as http://127.0.0.1:8501")
         self._route = Route(server, proxy, Certificates(ca_file, cert_file, key_file))
-        self._headers = self._route.headers | common_headers(token, headers or {})
+        self._common = header_lines(self._route.headers | common_headers(token, headers or {}))
         self._timeout, self._retries = timeout, retries
         self._connections = Connections(self._route, timeout)
 
-    @contextmanager
     def request(
         self,
         method: str,
@@ -64,28 +63,28 @@ class Transport:
         headers: Mapping[str, str] | None = None,
         *,
         wait: float = 0,
-    ) -> Generator[Response]:
+    ) -> "_Lent":
         """A successful answer, to be read within the block. `wait` is time the server may take.
 
         A `body` must be repeatable and, unless it is a Body, have its length in `headers`.
         """
         fields = [(key, str(value)) for key, value in (query or {}).items() if value is not None]
         line = f"{method} {self._route.prefix}{path}{_query_text(*fields)}"
-        headers = {**self._headers, **(headers or {})}
+        lines = self._common + header_lines(headers) if headers else self._common
         if isinstance(body, Body):
-            headers["content-length"] = str(body.size)
+            lines += f"content-length: {body.size}\r\n"
+        head = encode_head(line, lines)
         writes = method != "GET" and not path.endswith((":read", ":lookup"))
-        is_repeatable = not writes or "idempotency-key" in headers
-        for attempt in count():
+        is_repeatable = not writes or "idempotency-key" in (headers or ())
+        attempt = 0
+        while True:
             may_retry = attempt < self._retries
-            pause = min(0.1 * (2 ** min(attempt, 10) - 1), _LONGEST_BACKOFF_SECONDS)
+            asked = 0.0
             try:
-                with self._connections.request(line, headers, body or (), wait) as response:
-                    if _is_success(response):
-                        may_retry = False  # The caller may have used part of it.
-                        yield response
-                        return
-                    refusal = self._refusal(response)
+                response = self._connections.send(head, body or (), wait)
+                if _is_success(response):
+                    return _Lent(response, self._connections, self._failure, writes=writes)
+                refusal = self._refusal(response)
             except VarhouseError:
                 raise
             except NotSentError as error:
@@ -102,8 +101,9 @@ class Transport:
                 if asked > self._timeout:
                     why = f"it asks to wait {asked:.0f} s, which is past the client's timeout"
                     raise type(refusal)(f"{refusal} ({why})", refusal.details)
-                pause = max(pause, asked)
-            time.sleep(pause)
+            backoff = min(0.1 * (2 ** min(attempt, 10) - 1), _LONGEST_BACKOFF_SECONDS)
+            time.sleep(max(backoff, asked))
+            attempt += 1
 
     def json(
         self, method: str, path: str, query: Mapping[str, Any] | None = None, **options: Any
@@ -122,7 +122,7 @@ class Transport:
         wait: float = 0,
     ) -> Any:
         """Send `content`, which may hold arrays, and return the answer, which may too."""
-        body, headers = (None, {}) if content is None else encode_framed(content)
+        body, headers = (None, {}) if content is None else encode_framed_request(content)
         if key is not None:
             headers["idempotency-key"] = key
         with self.request(method, path, query, body, headers, wait=wait) as response:
@@ -141,7 +141,10 @@ class Transport:
             raise foreign_error(str(self._route), 200, response.headers, bytes(data)) from None
 
     def _refusal(self, response: Response) -> VarhouseError:
-        text = b"".join(islice(response.chunks(), _ERROR_CHUNKS))
+        try:
+            text = b"".join(islice(response.chunks(), _ERROR_CHUNKS))
+        finally:
+            self._connections.give_back(response)
         ours = error_from_json(response.status, text)
         if ours is not None:
             return ours
@@ -157,6 +160,32 @@ class Transport:
                 f"the client certificate{doubt}"
             )
         return UnavailableError(f"cannot reach {self._route}: {cause}; is it running?{doubt}")
+
+
+class _Lent:
+    """A successful answer, whose connection goes back at the end of the block.
+
+    A failure within the block is never retried, since the caller may have used part of the answer.
+    """
+
+    def __init__(
+        self,
+        response: Response,
+        connections: Connections,
+        failure: Callable[..., VarhouseError],
+        *,
+        writes: bool,
+    ) -> None:
+        self._response, self._connections = response, connections
+        self._failure, self._writes = failure, writes
+
+    def __enter__(self) -> Response:
+        return self._response
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._connections.give_back(self._response)
+        if isinstance(error, OSError) and not isinstance(error, VarhouseError):
+            raise self._failure(error, in_doubt=self._writes) from error
 
 
 @lru_cache(64)

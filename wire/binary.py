@@ -5,11 +5,11 @@ import io
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import numpy as np
+import orjson
 
 from ..tensor import DType, InvalidArgumentError, from_buffer
 from ..tensor.buffers import Buffer, to_buffer
@@ -26,35 +26,37 @@ HEADER_LENGTH = "inference-header-content-length"
 
 CHUNK = 1 << 20
 _NPY_HEADER_LIMIT = 1 << 16
+_LENGTH = re.compile(r"[0-9]{1,18}")
 _SHAPE = re.compile(r"[\[(]?\s*(\d{1,18}\s*(,\s*\d{1,18}\s*)*,?\s*)?[\])]?", re.ASCII)
 
 
-@dataclass(frozen=True)
 class Body:
-    """Bytes to send, of a known length. Iterating copies a chunk at most, and can be repeated."""
+    """`size` bytes to send, which never change. No part is an array of strings.
 
-    parts: list[Buffer | Array]
+    Iterating copies a chunk at most, and can be repeated.
+    """
+
+    def __init__(self, parts: list[Buffer | Array]) -> None:
+        self._parts = parts
+        self.size = sum(map(_size, parts))
 
     @staticmethod
     def of(start: bytes, array: Array) -> "Body":
         """`start`, and then the array's raw bytes."""
         return Body([start, _payload(array)] if start else [_payload(array)])
 
-    @property
-    def size(self) -> int:
-        return sum(
-            part.nbytes if isinstance(part, np.ndarray) else len(part) for part in self.parts
-        )
-
     def joined(self) -> bytes:
         """All of it at once, for a body that is small."""
-        return b"".join(
-            [to_buffer(part) if isinstance(part, np.ndarray) else part for part in self.parts]
-        )
+        parts: list[Any] = [p.ravel() if isinstance(p, np.ndarray) else p for p in self._parts]
+        return b"".join(parts)
 
     def __iter__(self) -> Iterator[Buffer]:
-        for part in self.parts:
+        for part in self._parts:
             yield from _chunks(part)
+
+
+def _size(part: Buffer | Array) -> int:
+    return part.nbytes if isinstance(part, np.ndarray) else len(part)
 
 
 def _chunks(part: Buffer | Array) -> Iterator[Buffer]:
@@ -146,17 +148,24 @@ def encode_json(content: Any) -> tuple[Body, dict[str, str]]:
 def encode_framed(content: Any) -> tuple[Body, dict[str, str]]:
     """JSON in which each array stands as its dtype, shape and size, and then their bytes."""
     payloads: list[Buffer | Array] = []
+    return frame(orjson.dumps(content, partial(_stand_in, payloads)), payloads)
 
-    def stand_in(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            array = cast(Array, value)
-            payload = _payload(array)
-            payloads.append(payload)
-            spec = {"dtype": DType.of(array.dtype).name, "shape": array.shape}
-            return spec | {"binary_data_size": Body([payload]).size}
+
+def encode_framed_request(content: Any) -> tuple[Body, dict[str, str]]:
+    """The same for a user's plain values, whose NaN and long integers orjson would not keep."""
+    payloads: list[Buffer | Array] = []
+    text = json.dumps(content, default=partial(_stand_in, payloads), separators=(",", ":"))
+    return frame(text.encode(), payloads)
+
+
+def _stand_in(payloads: list[Buffer | Array], value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
         return plain_json(value)
-
-    return frame(json.dumps(content, default=stand_in, separators=(",", ":")).encode(), payloads)
+    array = cast(Array, value)
+    payload = _payload(array)
+    payloads.append(payload)
+    dtype = DType.of(array.dtype)
+    return {"dtype": dtype.name, "shape": array.shape, "binary_data_size": _size(payload)}
 
 
 def plain_json(value: Any) -> Any:
@@ -176,7 +185,7 @@ def frame(header: bytes, payloads: list[Buffer | Array]) -> tuple[Body, dict[str
 
 
 def split_frame(data: Buffer, header_length: str) -> tuple[bytes, memoryview]:
-    if not re.fullmatch(r"[0-9]{1,18}", header_length) or int(header_length) > len(data):
+    if not _LENGTH.fullmatch(header_length) or int(header_length) > len(data):
         raise InvalidArgumentError(
             f"expected Inference-Header-Content-Length to be at most the body's {len(data)} "
             f"bytes, found {header_length!r}"
@@ -184,22 +193,24 @@ def split_frame(data: Buffer, header_length: str) -> tuple[bytes, memoryview]:
     return bytes(data[: int(header_length)]), memoryview(data)[int(header_length) :]
 
 
+def _is_shape(value: Any) -> bool:
+    return type(value) is list and set(map(type, cast(list[Any], value))) <= {int}
+
+
 def decode_framed(header: bytes, rest: memoryview, max_depth: int = MAX_DEPTH) -> Any:
     def take(fields: dict[str, Any]) -> Any:
         nonlocal rest
-        match fields:
-            case {"dtype": str(dtype), "shape": [*shape], "binary_data_size": int(size)} if (
-                0 <= size <= len(rest) and all(type(n) is int for n in shape)
-            ):
-                data, rest = rest[:size], rest[size:]
-                return checked_tensor(data, DType.of(dtype), tuple(shape))
-            case {"binary_data_size": _}:
-                raise InvalidArgumentError(
-                    "a binary tensor needs a dtype, a shape and a binary_data_size of at most "
-                    f"the {len(rest)} bytes that remain"
-                )
-            case _:
-                return fields
+        if "binary_data_size" not in fields:
+            return fields
+        dtype, shape, size = fields.get("dtype"), fields.get("shape"), fields["binary_data_size"]
+        has_spec = type(dtype) is str and _is_shape(shape)
+        if not has_spec or type(size) is not int or not 0 <= size <= len(rest):
+            raise InvalidArgumentError(
+                "a binary tensor needs a dtype, a shape and a binary_data_size of at most "
+                f"the {len(rest)} bytes that remain"
+            )
+        data, rest = rest[:size], rest[size:]
+        return checked_tensor(data, DType.of(fields["dtype"]), tuple(fields["shape"]))
 
     content = loads(header, max_depth, take)
     if len(rest):
