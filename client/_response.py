@@ -56,6 +56,13 @@ class Response:
     def is_read(self) -> bool:
         return not self._parsed and (self._has_ended or self._unreceived == 0)
 
+    def take_if_whole(self) -> bytearray | None:
+        """The rest of the body, without a copy, if all of it has been received."""
+        if not self._has_ended:
+            return None
+        body, self._parsed = self._parsed, bytearray()
+        return body
+
     def readinto(self, buffer: memoryview) -> int:
         """Fill `buffer`, unless the body ends first."""
         filled = 0

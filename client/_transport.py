@@ -226,6 +226,9 @@ def new_key() -> str:
 def read_body(response: Response, size: int | None = None) -> memoryview:
     """All of it or the next `size` bytes, read-only. Large ones are aligned, for frameworks."""
     if size is None:
+        whole = response.take_if_whole()
+        if whole is not None:
+            return memoryview(whole).toreadonly()
         if "content-length" not in response.headers:  # A proxy may send it in chunks.
             return memoryview(b"".join(response.chunks()))
         size = int(response.headers["content-length"])
