@@ -1,8 +1,9 @@
 """Stores that the first release has really written, and its processes that are still running."""
 
-import itertools
 import json
 import subprocess
+import threading
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -72,19 +73,23 @@ def digest_of(snapshot, name):
 
 
 def test_a_migration_that_fails_at_any_step_leaves_format_1_whole(place, monkeypatch):
-    old, call, failed = old_store(place), Session.call, []
+    old, call, opener = old_store(place), Session.call, threading.current_thread()
     files = {name: place.read(name) for name in place.files()}
+    failed, seen = set(), Counter()
 
     def failing(session, use, statement):
-        if next(steps) == len(failed):
-            failed.append(statement)
-            raise UnavailableError("injected")
+        if threading.current_thread() is opener:  # Another store's thread would hide the failure.
+            seen[statement] += 1
+            step = statement, seen[statement]  # A wait for the lock would shift a position.
+            if step not in failed:
+                failed.add(step)
+                raise UnavailableError("injected")
         return call(session, use, statement)
 
     with monkeypatch.context() as patched:
         patched.setattr(Session, "call", failing)
-        while "COMMIT" not in failed:
-            steps = itertools.count()
+        while ("COMMIT", 1) not in failed:
+            seen.clear()
             with pytest.raises(UnavailableError, match="injected"):
                 place.open()
     check = OPEN + "print(store.verify(), model.revisions()[0].revision)"
