@@ -11,6 +11,7 @@ from collections import namedtuple
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import ClauseElement, ColumnElement, Dialect, select
@@ -27,16 +28,16 @@ _IDLE_CONNECTIONS = 16
 
 
 class _Compiled(NamedTuple):
-    """`order` has the names of the parameters, if the driver takes them by position."""
+    """`in_order` lists the parameters' values, if the driver takes them by position."""
 
     sql: str
     constants: dict[str, Any]
-    order: Sequence[str] | None
+    in_order: Callable[[Mapping[str, Any]], Sequence[Any]] | None
     make_row: Callable[[Sequence[Any]], Any]
 
     def bind(self, parameters: Mapping[str, Any]) -> Any:
         values = {**self.constants, **parameters}
-        return values if self.order is None else [values[name] for name in self.order]
+        return self.in_order(values) if self.in_order else values
 
 
 @lru_cache(512)
@@ -47,7 +48,13 @@ def _compile(statement: Statement, dialect: Dialect) -> _Compiled:
     columns: Any = getattr(statement, "selected_columns", {})
     row: Any = namedtuple("Row", columns.keys(), rename=True)  # pyright: ignore[reportUntypedNamedTuple]
     order = getattr(compiled, "positiontup", None)  # A change of the schema has no parameters.
-    return _Compiled(str(compiled), dict(compiled.params or {}), order, row._make)
+    in_order = None if order is None else _getter(order)
+    return _Compiled(str(compiled), dict(compiled.params or {}), in_order, row._make)
+
+
+def _getter(names: Sequence[str]) -> Callable[[Mapping[str, Any]], Sequence[Any]]:
+    """`itemgetter` is the quickest, but gives a tuple only for several names."""
+    return itemgetter(*names) if names[1:] else lambda values: [values[name] for name in names]
 
 
 @lru_cache
@@ -183,6 +190,9 @@ class Database(ABC):
 
         It may rest until `is_awaited` is set, which the caller also does when it stops.
         """
+
+    def note_added(self, size: int) -> None:  # noqa: B027
+        """Say that a transaction has just added about `size` bytes. This never blocks."""
 
     def tidy(self) -> None:  # noqa: B027
         """Give back the space of deleted rows, and whatever else is no longer needed."""

@@ -16,6 +16,7 @@ from sqlalchemy.dialects import sqlite
 from ...base import (
     DataLossError,
     FailedPreconditionError,
+    Periodic,
     ResourceExhaustedError,
     UnavailableError,
     VarhouseError,
@@ -31,6 +32,7 @@ _WRITE_LOCK = "catalog"
 _RESERVE_BYTES = 8 << 20
 _POLL_SECONDS = 0.005
 _FORK_SECONDS = 5.0
+_CHECKPOINT_BYTES = 2_000_000  # Half of what makes SQLite begin one itself.
 _VACUUM_PAGES = 512
 _VACUUM = f"PRAGMA incremental_vacuum({_VACUUM_PAGES}); PRAGMA wal_checkpoint;"
 
@@ -60,6 +62,8 @@ class SQLite(Database):
         self._locks, self._reserve = folder / "locks", folder / "reserve"
         # Making its four paths anew would take a tenth of a lone commit's work.
         self._lock_path = lru_cache(256)(self._locks.joinpath)
+        self._checkpoints = Periodic("checkpoint", self._checkpoint, lambda: None)
+        self._added = 0
         pause_for_forks(self._before_fork, self._after_fork)
         self._give_up_reserve_if_full()
         session = self.session()
@@ -107,6 +111,10 @@ class SQLite(Database):
         connection.execute("PRAGMA secure_delete = OFF")  # Some builds would zero each freed page.
         connection.execute(f"PRAGMA journal_size_limit = {16 << 20}")
         return connection
+
+    def close(self) -> None:
+        self._checkpoints.close()
+        super().close()
 
     def _close_idle(self) -> None:
         if not self._idle:
@@ -182,6 +190,29 @@ class SQLite(Database):
             if now != seen:
                 seen = now
                 yield
+
+    def note_added(self, size: int) -> None:
+        self._added += size
+        if self._added >= _CHECKPOINT_BYTES:
+            self._added = 0
+            self._checkpoints.start()
+            self._checkpoints.wake()
+
+    def _checkpoint(self) -> None:
+        """Move SQLite's log into the database while the next commits arrive and are evaluated.
+
+        If someone is writing, this is left to SQLite, which does it within a later commit.
+        """
+        session = self.session()
+        session.hold()
+        with ExitStack() as held:
+            held.callback(session.let_go)
+            if not self._writer.acquire(blocking=False):
+                return
+            held.callback(self._writer.release)
+            if unlock := self.try_lock(session, _WRITE_LOCK):
+                held.callback(unlock)
+                session.one("PRAGMA wal_checkpoint(PASSIVE)")
 
     def tidy(self) -> None:
         with _disk.errors(self._folder):

@@ -3,15 +3,10 @@
 Memory changes only after that, so a failure at any step leaves the old state. Readers never wait.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, get_args
-
-import orjson
-from sqlalchemy import bindparam, insert, update
+from typing import get_args
 
 from ...base import (
     ConflictError,
@@ -23,11 +18,10 @@ from ...base import (
 )
 from ...runtime.names import check_name
 from ...runtime.records import Branches
-from ...tensor.variables import is_optimizers, is_training, shown_name
+from ...tensor.variables import is_optimizers, shown_name
 from ..catalog.changes import LogEntry
 from ..catalog.gates import find_gate
 from ..catalog.heads import head_at
-from ..catalog.schema import changes, labels, revisions, versions
 from ..history.manifest import claims_after
 from ..history.revision import PendingRevision, StoredRevision
 from ..history.versions import Versions
@@ -50,73 +44,17 @@ from ..values.lease import Lease
 from ..values.state import State
 from . import gates, lineage, publishing
 from .ahead import Ahead
-from .defaults import COMMITS
+from .batch import Batch, revision_row
 from .freezing import require_unfrozen, set_frozen
 from .labels import move_branch, pin_label, require_no_branch, require_unpinned, require_writable
 from .plans import Plan, become, has_kept_claims, plan_commit, plan_merge, plan_revert
-from .receipts import ADD_RECEIPT, Receipt, check_text
+from .receipts import Receipt, check_text
 from .rules import Rules, check_commit, check_plan
 from .stage import Staged, Stager
 from .turn import Turn
 
 _MAX_MESSAGE = 10_000
-_NAMES_LOGGED = 100
 _MOST_COMMITS, _MOST_BYTES = 256, 16 << 20
-
-_POINT: dict[str, Any] = {"revision": bindparam("new_revision"), "epoch": bindparam("new_epoch")}
-_ADVANCE_MAIN = (
-    update(versions)
-    .filter_by(model=bindparam("name"), born=bindparam("key"))
-    .values(_POINT | {"commits": COMMITS + bindparam("added")})
-)
-_ADVANCE_BRANCH = (
-    update(labels)
-    .filter_by(model=bindparam("name"), line=bindparam("key"), kind="branch")
-    .values(_POINT)
-)
-_MARK_LANDMARK = (
-    update(revisions)
-    .filter_by(model=bindparam("name"), revision=bindparam("number"))
-    .values(replaced=bindparam("now"))
-)
-ADD_CHANGE, ADD_REVISION = insert(changes), insert(revisions)
-
-
-def revision_row(
-    turn: Turn,
-    version: int,
-    position: Position,
-    parent: int | None,
-    names: Sequence[str],
-    message: str,
-    author: str | None,
-) -> dict[str, Any]:
-    shown = list(dict.fromkeys(shown_name(name) for name in names if not is_training(name)))
-    return {
-        "model": turn.model,
-        "revision": position.own.revision,
-        "epoch": position.own.epoch,
-        "version": version,
-        "line": position.line,
-        "main_revision": position.main.revision,
-        "main_epoch": position.main.epoch,
-        "parent": parent,
-        "time": turn.now,
-        "author": author,
-        "message": message,
-        "changed": len(shown),
-        "names": orjson.dumps(shown[:_NAMES_LOGGED]).decode(),
-    }
-
-
-@dataclass
-class _Rows:
-    revisions: list[dict[str, Any]] = field(default_factory=list[dict[str, Any]])
-    changes: list[dict[str, Any]] = field(default_factory=list[dict[str, Any]])
-    receipts: dict[str, dict[str, Any]] = field(default_factory=dict[str, dict[str, Any]])
-    landmarks: list[dict[str, Any]] = field(default_factory=list[dict[str, Any]])
-    commits: Counter[tuple[int, int]] = field(default_factory=Counter[tuple[int, int]])
-    size: int = 0
 
 
 class Group:
@@ -137,16 +75,16 @@ class Group:
         self._turn, self._lease, self._versions, self._rules = turn, lease, versions, rules
         self._on_long_chain = on_long_chain
         self._heads: dict[Address, Head] = {}
-        self._tips: dict[tuple[int, int], StoredRevision] = {}  # By version and line.
         self._pending: dict[tuple[str, int], State] = {}
-        self._made: list[tuple[StoredRevision, list[Staged]]] = []
-        self._rows, self._ahead = _Rows(), Ahead()
+        self._held = 0  # The memory of the pending states.
+        self._batch, self._ahead = Batch(), Ahead()
         self._last_steps: list[Callable[[], None]] = []
 
     @property
     def is_full(self) -> bool:
         """True at the size limit, or after a change of a label or a line, or a file write."""
-        is_large = len(self._made) >= _MOST_COMMITS or self._rows.size >= _MOST_BYTES
+        size = self._batch.size + self._held
+        is_large = len(self._batch.made) >= _MOST_COMMITS or size >= _MOST_BYTES
         return is_large or bool(self._last_steps or self._lease.names)
 
     def add(self, address: Address, write: Write | Rebase) -> Committed:
@@ -174,10 +112,10 @@ class Group:
             made = self._merge(address, head, parent, write)
         if isinstance(write, Revert) or (isinstance(write, Commit) and write.replaces):
             landmark = {"name": head.model, "number": parent.revision, "now": self._turn.now}
-            self._rows.landmarks.append(landmark)
+            self._batch.landmarks.append(landmark)
         result = Committed(made.version, made.revision)
         if receipt:
-            self._rows.receipts[receipt.stored_key] = receipt.row(result, self._turn.now)
+            self._batch.receipts[receipt.stored_key] = receipt.row(result, self._turn.now)
         return result
 
     def look_ahead(
@@ -197,15 +135,15 @@ class Group:
                     self._ahead.prepare(self._turn.session, self._parent(head), address, writes)
 
     def _earlier_answer(self, receipt: Receipt) -> Committed | None:
-        row = self._rows.receipts.get(receipt.stored_key)
+        row = self._batch.receipts.get(receipt.stored_key)
         if not row and receipt.stored_key in self._ahead.unused_keys:
             return None
         return receipt.answer(row) if row else receipt.find(self._turn.session)
 
     def _head(self, address: Address) -> Head:
-        if address not in self._heads:
-            self._heads[address] = head_at(self._turn.session, address)
-        return self._heads[address]
+        if not (head := self._heads.get(address)):
+            head = self._heads[address] = head_at(self._turn.session, address)
+        return head
 
     def _line_at(self, address: Address) -> int | None:
         """Return the line that the address leads to now, or None if its label was removed."""
@@ -216,8 +154,8 @@ class Group:
 
     def _parent(self, head: Head) -> PendingRevision:
         """Return the newest revision of the line of `head`, counting this group's commits."""
-        main = None if head.stays else self._tips.get((head.born, MAIN))
-        own = self._tips.get((head.born, head.line)) or self._versions.open(head)
+        main = None if head.stays else self._batch.tips.get((head.born, MAIN))
+        own = self._batch.tips.get((head.born, head.line)) or self._versions.open(head)
         main = main or own
         position = Position(main.position.main, head.line, own.position.own)
         return PendingRevision(own.owner, position, main.main, own.claims, self._pending)
@@ -420,66 +358,38 @@ class Group:
         names = [entry.name for entry in entries]
         row = revision_row(turn, made.version, position, parent.revision, names, message, author)
         self._record(made, staged)
-        self._rows.revisions.append(row)
+        self._batch.revisions.append(row)
         turn.advance()
         return made
 
     def _record(self, made: StoredRevision, staged: list[Staged]) -> None:
-        version = made.owner.log.version
-        self._rows.changes += [s.entry.to_row(version, s.base_data, s.delta_data) for s in staged]
         for item in staged:
-            self._rows.size += len(item.base_data or b"") + len(item.delta_data or b"")
             if item.state:
-                self._rows.size += item.state.added
+                self._held += item.state.added
                 self._pending[item.entry.name, item.entry.revision] = item.state
-        self._tips[version.born, made.position.line] = made
-        self._rows.commits[version.born, made.position.line] += 1
-        self._made.append((made, staged))
+        self._batch.add(made, staged)
 
     def write_with(self, last_step: Callable[[], None]) -> None:
         """Write, and take one more step in that transaction, even if there is no commit."""
         self._last_steps.append(last_step)
-        if self._made:
+        if self._batch.made:
             self.write()
         else:
             with self._turn.write():
                 last_step()
 
     def write(self) -> None:
-        if not self._made:
+        if not self._batch.made:
             return
         self._lease.sync()
         with self._turn.write() as session:
-            for (born, line), tip in self._tips.items():
-                revision, epoch = tip.position.own
-                point = {"name": tip.model, "new_revision": revision, "new_epoch": epoch}
-                if line == MAIN:
-                    added = self._rows.commits[born, line]
-                    session.run(_ADVANCE_MAIN, **point, key=born, added=added)
-                else:
-                    session.run(_ADVANCE_BRANCH, **point, key=line)
-            session.run_many(ADD_REVISION, self._rows.revisions)
-            session.run_many(_MARK_LANDMARK, self._rows.landmarks)
-            session.run_many(ADD_CHANGE, self._rows.changes)
-            session.run_many(ADD_RECEIPT, list(self._rows.receipts.values()))
+            self._batch.insert(session)
             self._lease.record()
             for step in self._last_steps:
                 step()
-        self._publish()
-
-    def _publish(self) -> None:
-        for made, staged in self._made:
-            values = made.owner.values
-            for item in staged:
-                if item.state:
-                    values.committed(item.state)
-                    if item.state.wants_base:
-                        self._on_long_chain(values, item.state)
-                else:
-                    values.drop_newest(item.entry)
-        for tip in self._tips.values():
-            self._versions.committed(tip)
+        self._batch.publish(self._versions, self._on_long_chain)
         self._pending.clear()  # A parent and its graph are a cycle, which may live on for long.
+        session.db.note_added(self._batch.size)
 
 
 def _check_revision(parent: StoredRevision, expected: int | None) -> None:

@@ -27,8 +27,8 @@ from ..history.versions import Versions
 from ..records import MAIN, Address, Arrival, Committed, Position, VersionId
 from ..values.files import Files
 from ..values.lease import INLINE_VALUE, Lease
+from .batch import ADD_CHANGE, ADD_REVISION, revision_row
 from .defaults import Takeover, has_had_commits
-from .group import ADD_CHANGE, ADD_REVISION, revision_row
 from .labels import drop_version_rows, require_replaceable, work_on
 from .receipts import ADD_RECEIPT, Receipt
 from .rules import Rules, Succession
