@@ -20,7 +20,7 @@ from varhouse.client import Client
 from varhouse.storage import Store
 
 KEYS, WIDTH, BATCH, RATE = 1 << 18, 64, 1000, 0.05
-WRITERS, CALLS = 4, 60
+WRITERS, CALLS = 4, 250  # Enough for a turn to include the new bases that it causes.
 REDIS = "Redis"
 LIVE, PASSING, CHURN_WIDTH, CHURN_BATCH = 100_000, (1_000_000, 10_000_000), 16, 10_000
 
@@ -111,7 +111,7 @@ def adagrad(folder):
             )
 
         time.sleep(5)  # The workers finish their imports, and Redis compacts its log.
-        seconds = race({name: contender(at) for name, at in servers.items()}, rounds=7)
+        seconds = race({name: contender(at) for name, at in servers.items()}, rounds=5)
     work = f"Adagrad on {BATCH:,} string keys a call, {WRITERS} writing, in rows a second"
     report(work, seconds, {REDIS: 2}, lambda took: f"{WRITERS * CALLS * BATCH / took:,.0f}/s")
 

@@ -6,7 +6,8 @@ MiB, and up to 1 MiB or a 32nd of its size; for a gate's merge, half. Otherwise 
 replaying a chain costs more than half the value's size and 512 KiB, counting each delta as at least
 8 KiB, its newest row gets a base too, or sooner under `--max-cache-bytes`. A value of strings also
 gets one once 262,144 of them, and a 64th, have been written. That happens in the background, but
-for values that lie in the catalog.
+for values that lie in the catalog. While bases follow each other closely, a chain may grow to four
+times that cost.
 """
 
 from collections.abc import Iterator
@@ -118,9 +119,10 @@ class Stager:
         self, entry: LogEntry, info: VariableInfo, delta: Delta, old: LogEntry
     ) -> Staged:
         blob, data = self._lease.put_delta(delta)
-        entry = replace(entry, kind="delta", info=info, parent=old.revision, delta=blob)
+        place = entry.name, entry.line, entry.revision, entry.epoch
+        entry = LogEntry(*place, "delta", info, old.revision, entry.claimed_from, delta=blob)
         state = self._parent.derive(old, lambda parent: parent.after(entry, delta))
-        if state.wants_base and max(state.base.size, state.value.nbytes) <= INLINE_VALUE:
+        if max(state.base.size, state.value.nbytes) <= INLINE_VALUE and state.wants_base:
             return self._with_base(entry, state.value.pieces(Purpose.REUSE))._replace(
                 delta_data=data
             )

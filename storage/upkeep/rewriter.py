@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -25,6 +26,7 @@ _log = logging.getLogger("varhouse")
 _CATCH_UPS = 4
 _TRIMMED_FROM = 64 << 20
 _PAUSE_AFTER_FAILURE = 2.0
+_RESTS_PER_WORK, _LONGEST_REST = 8, 5.0
 
 _c = changes.c
 _HOLDER = (
@@ -49,11 +51,19 @@ class _Variable(NamedTuple):
     name: str
 
 
+class _Wish(NamedTuple):
+    may_write: bool
+    can_wait: bool
+
+
 class Rewriter:
     """The rewriter has one thread while there is work. Asking never blocks, and no commit waits.
 
     A base is added to a row that exists, in a short transaction. It changes no value, so
     it needs no turn, and a failure costs only time.
+
+    Under a flood of commits, bases would have twice the bytes of the commits themselves. So it
+    rests after each, for as long as all who want one can wait, and nobody waits in `finish`.
     """
 
     def __init__(self, files: Files) -> None:
@@ -63,38 +73,45 @@ class Rewriter:
     def _start_afresh(self) -> None:
         self._changed = threading.Condition()
         self._stop = threading.Event()
-        self._wanted: dict[_Variable, bool] = {}  # Whether this process may write the base.
+        self._wanted: dict[_Variable, _Wish] = {}
         self._thread: threading.Thread | None = None
         self._is_working = False
-        self._begun = self._ended = 0
+        self._begun = self._ended = self._awaited = 0
+        self._rests_until = 0.0
 
     def rewrite(self, values: Values, state: State) -> None:
-        self._want(_Variable(values, state.entry.line, state.entry.name), may_write=True)
+        self._want(values, state, _Wish(may_write=True, can_wait=state.can_wait_for_base))
 
     def adopt(self, values: Values, state: State) -> None:
         """Move to a newer base if a writer has made one. This lets go of the changed rows."""
-        self._want(_Variable(values, state.entry.line, state.entry.name), may_write=False)
+        self._want(values, state, _Wish(may_write=False, can_wait=False))
 
     def finish(self) -> None:
         """Wait for what has been asked so far."""
         with self._changed:
-            last = self._begun + len(self._wanted)
+            self._awaited = last = self._begun + len(self._wanted)
+            self._changed.notify_all()
             self._changed.wait_for(lambda: self._ended >= last or not self._is_working)
 
     def stop(self) -> None:
         """Give up what is unfinished. The variable's next writer takes it up."""
         with self._changed:
             self._stop.set()
+            self._changed.notify_all()
 
     def join(self) -> None:
         if self._thread:
             self._thread.join()
 
-    def _want(self, variable: _Variable, *, may_write: bool) -> None:
+    def _want(self, values: Values, state: State, wish: _Wish) -> None:
+        variable = _Variable(values, state.entry.line, state.entry.name)
         with self._changed:
             if self._stop.is_set():
                 return
-            self._wanted[variable] = may_write or self._wanted.get(variable, False)
+            if wish.may_write or variable not in self._wanted:
+                self._wanted[variable] = wish
+                if not wish.can_wait:
+                    self._changed.notify_all()
             if not self._is_working:
                 self._thread = threading.Thread(target=self._work, name="varhouse-rewrite")
                 self._thread.daemon = True
@@ -116,13 +133,17 @@ class Rewriter:
 
     def _next(self) -> tuple[_Variable, bool] | None:
         with self._changed:
-            if self._stop.is_set() or not self._wanted:
-                self._wanted, self._is_working = {}, False
-                self._changed.notify_all()
-                return None
-            self._begun += 1
-            variable = next(iter(self._wanted))
-            return variable, self._wanted.pop(variable)
+            while self._wanted and not self._stop.is_set():
+                rest = self._rests_until - time.monotonic()
+                is_resting = rest > 0 and self._begun >= self._awaited
+                for variable, wish in self._wanted.items():
+                    if not (is_resting and wish.can_wait):
+                        self._begun += 1
+                        return variable, self._wanted.pop(variable).may_write
+                self._changed.wait(rest)
+            self._wanted, self._is_working = {}, False
+            self._changed.notify_all()
+            return None
 
     def _end_job(self) -> None:
         with self._changed:
@@ -131,6 +152,7 @@ class Rewriter:
 
     def _rebase(self, variable: _Variable, *, may_write: bool) -> None:
         values, line, name = variable
+        began = time.monotonic()
         state = values.newest(line, name)
         if not state or not state.wants_base:
             return
@@ -140,7 +162,8 @@ class Rewriter:
         fresh = values.replay(state.entry, lambda _: None)
         fits = fresh.value.nbytes <= values.contents.memory.budget
         if fresh.value.base.bring_near() and fits and fresh.value.dtype.kind != "string":
-            for _ in self._pieces(fresh, Purpose.READ):  # So that no request has to verify it.
+            purpose = Purpose.PREPARE if may_write else Purpose.READ
+            for _ in self._pieces(fresh, purpose):  # So that no request has to verify it.
                 pass
         # Whoever next needs the newest value replays what little is left.
         twin = state
@@ -151,9 +174,13 @@ class Rewriter:
                 fresh = fresh.advanced(twin, newest) or _continued(values, fresh, newest.entry)
                 twin = newest
         values.rebased(fresh)
-        state.value.retire()  # Pinned labels may keep it for long.
+        for old in (state.value, state.value.base):
+            old.retire()  # Pinned labels may keep it for long.
         if state.value.nbytes >= _TRIMMED_FROM:
             trim_heap()
+        if not has_base:
+            now = time.monotonic()
+            self._rests_until = now + min((now - began) * _RESTS_PER_WORK, _LONGEST_REST)
 
     def _write_base(self, values: Values, state: State) -> bool:
         """Store the state's value as a base. Return False if another process is doing so."""

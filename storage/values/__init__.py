@@ -7,9 +7,10 @@ deltas are hashed as they are.
 
 A value file starts with a little-endian CRC-32C for each 4,096 bytes of its data, each XORed with
 the digest's first eight hex digits. Zeros pad these to a power of two, at least 4,096: HDF5's user
-block. A block is verified when it is first read, and again whenever it goes into a new value. All
-other bytes, and files of format 1, which have no such sums, are checked against their digest when
-they are loaded.
+block. A block is verified when it is first read. Its mapped bytes are verified again whenever they
+go into a new value: against these sums, or against quicker ones that the process has made of them.
+All other bytes, and files of format 1, which have no such sums, are checked against their digest
+when they are loaded.
 
 The rest is HDF5 with one contiguous dataset, `value`, which starts on a multiple of 4,096 bytes and
 ends the file. The attributes `dtype` and `shape` describe the tensor. Dtypes that NumPy lacks, such

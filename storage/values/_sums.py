@@ -6,6 +6,7 @@ the value's digest, so that a sound file of other content does not pass.
 
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
 
@@ -14,9 +15,11 @@ from fastcrc import crc32
 
 from ...base import DataLossError
 from ...tensor.arrays import Array, Buffer, distinct
+from ._quick_sums import PART, QuickSums
 
 BLOCK = 4096
 _PEEKED_BLOCKS = 32
+_PREPARED_AT_ONCE = 16 << 20
 
 
 class Purpose(Enum):
@@ -24,6 +27,7 @@ class Purpose(Enum):
 
     READ = "a block is verified the first time"
     REUSE = "it goes into a new value, so it is verified again"
+    PREPARE = "commits will reuse its rows, so it is verified and gets quick sums"
     PEEK = "the reader cannot wait, so much work is a NotAtHandError"
 
 
@@ -90,44 +94,71 @@ class SummedFile(NamedTuple):
 class Blocks:
     """Knows which blocks of `data` have been verified. Threads may share it without a lock.
 
-    The data is that of `files`, one after another. All but the last hold whole blocks.
+    The data is that of `files`, one after another. All but the last hold whole blocks. Unless it
+    `is_mapped` it is a private copy, which no damage to its file can reach.
     """
 
-    def __init__(self, data: memoryview, files: Sequence[SummedFile]) -> None:
-        self._data, self._files = data, files
+    def __init__(
+        self, data: memoryview, files: Sequence[SummedFile], *, is_mapped: bool = True
+    ) -> None:
+        self._data, self._files, self._is_mapped = data, files, is_mapped
         self._starts = np.cumsum([0, *(_count(file.size) for file in files)])
         self._is_verified = np.zeros(self._starts[-1], bool)
         self._is_all_verified = False
+        self._quick: QuickSums | None = None
+        self._reused = 0
 
     def trust(self) -> None:
         """Mark all blocks as verified, since the caller has just checked them in another way."""
         self._is_all_verified = True
 
+    def retire(self) -> None:
+        """Give up the quick sums, since commits have gone on to another base."""
+        self._quick = None
+
     def check_range(self, start: int, stop: int, purpose: Purpose) -> None:
-        if self._is_all_verified and purpose is not Purpose.REUSE:
-            return
         first, end = start // BLOCK, _count(stop)
-        if purpose is Purpose.REUSE:
+        if not self._verifies_again(purpose):
+            if not self._is_all_verified:
+                self._verify(first + np.flatnonzero(~self._is_verified[first:end]), purpose)
+        elif purpose is Purpose.PREPARE:
             self._verify(np.arange(first, end), purpose)
+            self._quick = quick = self._quick or QuickSums(self._data)
+            quick.learn(first * BLOCK // PART, end * BLOCK // PART)
+        elif quick := self._quick:
+            parts = quick.doubtful_between(start // PART, -(-stop // PART))
+            self._verify(distinct(parts // (BLOCK // PART)), purpose)
         else:
-            self._verify(first + np.flatnonzero(~self._is_verified[first:end]), purpose)
+            self._verify(np.arange(first, end), purpose)
         self._is_all_verified |= start == 0 and stop == len(self._data)
 
     def check_runs(self, indices: Array, length: int, purpose: Purpose, offset: int = 0) -> None:
         """Check the runs of `length` bytes with these numbers. The first begins at `offset`."""
-        if not length or (self._is_all_verified and purpose is not Purpose.REUSE):
+        verifies_again = self._verifies_again(purpose)
+        if not length or (self._is_all_verified and not verifies_again):
             return
-        if BLOCK % length == 0 and not offset:
-            blocks = indices // (BLOCK // length)
-        else:  # A run may reach into further blocks.
-            starts = indices * length + offset
-            lasts = (starts + (length - 1)) // BLOCK
-            reach = (starts // BLOCK)[:, None] + np.arange(_count(length) + 1)
-            blocks = reach[reach <= lasts[:, None]]
-        if purpose is not Purpose.REUSE:
+        if not verifies_again:
+            blocks = _touched(indices, length, offset, BLOCK)
             blocks = blocks[~self._is_verified.take(blocks)]
+        elif (quick := self._quick) and length < BLOCK:
+            blocks = quick.doubtful(_touched(indices, length, offset, PART)) // (BLOCK // PART)
+        else:
+            blocks = _touched(indices, length, offset, BLOCK)
+            if length < BLOCK:
+                self._count_reuse(len(blocks))
         if len(blocks):
             self._verify(distinct(np.sort(blocks)), purpose)
+
+    def _verifies_again(self, purpose: Purpose) -> bool:
+        return self._is_mapped and (purpose is Purpose.REUSE or purpose is Purpose.PREPARE)
+
+    def _count_reuse(self, blocks: int) -> None:
+        """Prepare a small value once its rows have cost more. It may never get a new base."""
+        self._reused += blocks
+        if self._reused > 2 * len(self._is_verified) and len(self._data) <= _PREPARED_AT_ONCE:
+            self._reused = 0
+            with suppress(DataLossError):  # Only those who need the damaged rows must fail.
+                self.check_range(0, len(self._data), Purpose.PREPARE)
 
     def _verify(self, blocks: Array, purpose: Purpose) -> None:
         """Verify these ascending blocks."""
@@ -148,3 +179,13 @@ class Blocks:
             self._is_verified[blocks] = False
             raise file.damaged()
         self._is_verified[blocks] = True
+
+
+def _touched(indices: Array, length: int, offset: int, unit: int) -> Array:
+    """Return the numbers of the pieces of `unit` bytes that these runs reach into."""
+    if unit % length == 0 and not offset:
+        return indices if unit == length else indices // (unit // length)
+    starts = indices * length + offset
+    lasts = (starts + (length - 1)) // unit
+    reach = (starts // unit)[:, None] + np.arange(-(-length // unit) + 1)
+    return reach[reach <= lasts[:, None]]

@@ -63,6 +63,10 @@ def checked(
     return data
 
 
+def _blocks_of(file: memoryview, summed: SummedFile) -> Blocks:
+    return Blocks(file[-summed.size :], [summed], is_mapped=len(file) >= _disk.MAPPED_FROM)
+
+
 class Contents:
     """This reads blobs, and raises DataLossError for a damaged one. Threads may share it.
 
@@ -252,7 +256,7 @@ class Contents:
             data, summer = self._verified(name, file, blob, info.dtype, info.shape), Summer()
             summer.update(data)
             sums, damaged = summer.finish(blob.digest), partial(self._damaged, name)
-            blocks = Blocks(data, [SummedFile(sums, blob.size, blob.digest, damaged)])
+            blocks = _blocks_of(file, SummedFile(sums, blob.size, blob.digest, damaged))
             blocks.trust()
         else:
             blocks = self._blocks(name, file, blob)
@@ -284,7 +288,7 @@ class Contents:
         return data
 
     def _blocks(self, name: str, file: memoryview, blob: Blob) -> Blocks:
-        return Blocks(file[-blob.size :], [self._summed(name, file, blob)])
+        return _blocks_of(file, self._summed(name, file, blob))
 
     def _summed(self, name: str, file: memoryview, blob: Blob, part_of: str = "") -> SummedFile:
         damaged = partial(self._damaged, name, part_of)

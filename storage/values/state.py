@@ -13,10 +13,11 @@ LEAST_DELTA_COST = 8 << 10
 LEAST_CHAIN_COST = 512 << 10
 """No chain that is cheaper gets a new base."""
 
+_LONGEST_CHAIN = 4  # Times the cost at which a new base is wanted.
 _COPYING_SPEED = 16  # How much faster memory is copied than deltas are replayed.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # It never changes, but frozen it is slow to make.
 class State:
     """A variable's value at one entry, with the cost in bytes of replaying it from its base.
 
@@ -82,7 +83,14 @@ class State:
 
         In a bounded folder, a chain must end sooner if the changed rows would not fit.
         """
+        return self.value.holds_many_strings or self.cost - self.inherited > self._usual_cost
+
+    @property
+    def can_wait_for_base(self) -> bool:
+        is_short = self.cost - self.inherited < _LONGEST_CHAIN * self._usual_cost
+        return is_short and self.value.may_journal_more
+
+    @property
+    def _usual_cost(self) -> float:
         size = max(self.base.size, self.value.nbytes)
-        if self.value.holds_many_strings:
-            return True
-        return self.cost - self.inherited > max(size * self.value.changed_share, LEAST_CHAIN_COST)
+        return max(size * self.value.changed_share, LEAST_CHAIN_COST)

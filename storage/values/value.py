@@ -37,6 +37,7 @@ _KEPT_WHOLE_BYTES = 64 << 10  # Copying this much takes less than looking cells 
 _JOURNAL_BYTES = 4 << 10  # About what an empty one takes.
 _PEEKED_BYTES = 4 << 20
 _LAYERS = 4
+_LONGEST_JOURNAL = 4  # Times its value. A new base is begun at half of that, at the latest.
 _HELD_STRINGS, _HELD_SHARE = 1 << 18, 64
 
 
@@ -62,6 +63,13 @@ class Value(ABC):
     @property
     def changed_share(self) -> float:
         return self._memory.changed_share
+
+    @property
+    def may_journal_more(self) -> bool:
+        """Whether its changed rows have room to grow while a new base is put off."""
+        if self.dtype.kind == "string" or self._memory.room_for_changes < math.inf:
+            return False
+        return 2 * self._journalled * self._cell < _LONGEST_JOURNAL * self.size
 
     @property
     def base(self) -> "Value":
@@ -121,9 +129,9 @@ class Value(ABC):
         # A copy for each of thousands of branches would cost more than their journals.
         if size * self._itemsize > (_KEPT_WHOLE_BYTES if line == MAIN else _JOURNAL_BYTES):
             cells = self._cells_of(delta.indices.astype(np.int64), delta.unit)
-            # Past these shares, a journal would save nothing.
             cell_count = size // self._cell
-            if 2 * len(cells) < cell_count and self._journalled + len(cells) < cell_count:
+            has_room = self._journalled + len(cells) < _LONGEST_JOURNAL * cell_count
+            if 2 * len(cells) < cell_count and has_room:  # Or else a copy costs less.
                 values = self._filled(cells, delta)
                 return self._with(cells, values, shape, line), values.nbytes
         whole = self._copy(size, Purpose.REUSE)
@@ -214,6 +222,10 @@ class Whole(Value):
             data = array.reshape(-1).view(np.uint8).data.toreadonly()
             array = np.frombuffer(data, array.dtype).reshape(array.shape)
         self._array, self._blocks = read_only(array), blocks
+
+    def retire(self) -> None:
+        if self._blocks:
+            self._blocks.retire()
 
     def _cells(self, indices: Array, purpose: Purpose) -> Array:
         if self._blocks:

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from support import assert_same
 from support.servers import eventually
-from support.stores import table
+from support.stores import inside, table
 
 from varhouse.storage import Store, _disk
 from varhouse.storage.catalog import database, log
 from varhouse.storage.catalog.schema import changes
 from varhouse.storage.catalog.sqlite import SQLite
-from varhouse.storage.values import _last_slots, memory, value
+from varhouse.storage.values import _last_slots, _sums, memory, value
 from varhouse.storage.values.value import Purpose, Whole
 from varhouse.tensor import DataLossError, DType
 from varhouse.tensor.arrays import WHOLE, Delta, Selection
@@ -206,3 +206,76 @@ def test_the_index_of_changed_rows_follows_them_and_not_the_table(tmp_path, monk
 
     assert last.get(np.array(list(expected))).tolist() == list(expected.values())
     assert [kind for kind, _ in groupby(kinds)] == ["Listed", "_Hashed", "_Direct", "_Hashed"]
+
+
+def summed(data, **options):
+    summer, digest = _sums.Summer(), "5a" * 32
+    summer.update(data)
+    file = _sums.SummedFile(summer.finish(digest), len(data), digest, lambda: _sums.mismatch("f"))
+    return _sums.Blocks(memoryview(data), [file], **options)
+
+
+@pytest.mark.parametrize(
+    ("length", "offset"), [(1, 0), (8, 0), (256, 0), (240, 0), (64, 28), (5000, 0)]
+)
+@pytest.mark.parametrize("prepared", [0, 20_000, 40_100])
+def test_a_run_that_is_reused_shows_any_later_damage(length, offset, prepared):
+    random = np.random.default_rng(0)
+    data = bytearray(random.bytes(30_000) + bytes(10_100))
+    blocks, count = summed(data), (len(data) - offset) // length
+    blocks.check_range(0, prepared, Purpose.PREPARE)
+    for run in [0, count - 1, *random.integers(count, size=30).tolist()]:
+        start, runs = offset + run * length, np.array([run])
+        for at in (start, start + length - 1, start + random.integers(length)):
+            blocks.check_runs(runs, length, Purpose.REUSE, offset)
+            blocks.check_range(start, start + length, Purpose.REUSE)
+            bit = 1 << int(random.integers(8))
+            data[at] ^= bit
+            with pytest.raises(DataLossError):
+                blocks.check_runs(runs, length, Purpose.REUSE, offset)
+            with pytest.raises(DataLossError):
+                blocks.check_range(start, start + length, Purpose.REUSE)
+            data[at] ^= bit
+
+
+def test_damage_is_never_learnt_and_fails_only_the_runs_that_have_it():
+    data = bytearray(np.random.default_rng(0).bytes(8 * _sums.BLOCK))
+    blocks = summed(data)
+    data[-256:] = bytes(256)
+    for _ in range(20):
+        blocks.check_runs(np.arange(100), 256, Purpose.REUSE)
+    for purpose in (Purpose.PREPARE, Purpose.REUSE):
+        with pytest.raises(DataLossError):
+            blocks.check_range(0, len(data), purpose)
+
+
+@pytest.mark.parametrize("prepared_by", ["commits", "a new base"])
+def test_a_busy_table_s_rows_need_no_block_and_still_show_damage(
+    tmp_path, monkeypatch, prepared_by
+):
+    rows, verified, verify = np.arange(7, 5000, 16), [], _sums.Blocks._verify_in
+
+    def counted(blocks, number, some):
+        verified.extend(some)
+        verify(blocks, number, some)
+
+    with Store.open(tmp_path, gc_interval=None) as store:
+        model = store.model("m")
+        model.add_version({"t": table(0, 5000)})
+        if prepared_by == "commits":
+            for shift in (1, 2, 3):
+                model.add("t", 1.0, indices=rows + shift - 7)
+        else:
+            (imported,) = (tmp_path / "values").iterdir()
+            monkeypatch.setattr(_sums, "_PREPARED_AT_ONCE", 0)
+            for start in (0, 2000):
+                model.add("t", 1.0, indices=range(start, start + 2000))
+            inside(store)._rewriter.finish()
+            imported.unlink()
+        monkeypatch.setattr(_sums.Blocks, "_verify_in", counted)
+        model.add("t", 1.0, indices=rows[:-1])
+        assert not verified
+
+        spoil_last_row(tmp_path)
+        with pytest.raises(DataLossError, match="'t'"):
+            model.add("t", 1.0, indices=[4999])
