@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Collection, Generator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -347,7 +346,7 @@ class Backend(Opens):
     def require_unused_key(self, address: Address, commit: Commit) -> None:
         """Raise ConflictError if a write to the model has carried the commit's idempotency key."""
         if receipt := Receipt.of_write(address, commit, None):
-            replace(receipt, request="").find(self._db.session())
+            receipt._replace(request="").find(self._db.session())
 
     def require_replaceable(self, address: Address) -> None:
         """Raise AlreadyExistsError if other files under the version's number would lose work."""

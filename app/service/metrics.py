@@ -33,7 +33,8 @@ class Metrics:
         self._latency = Histogram(
             "varhouse_request_seconds", "Latency", ["route"], registry=registry, buckets=SECONDS
         )
-        self._commits = Counter("varhouse_commits", "Commits", ["model"], registry=registry)
+        commits = Counter("varhouse_commits", "Commits", ["model"], registry=registry)
+        self._commits_to = cache(commits.labels)
         self._batches = Histogram(
             "varhouse_batch_rows", "Rows in a batch", ["model"], registry=registry, buckets=_ROWS
         )
@@ -64,7 +65,7 @@ class Metrics:
         latency.observe(seconds)
 
     def count_commit(self, model: str) -> None:
-        self._commits.labels(model).inc()
+        self._commits_to(model).inc()
 
     def count_batch(self, model: str, rows: int) -> None:
         self._batches.labels(model).observe(rows)

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from ...base import Queue, Reason
@@ -56,19 +57,36 @@ class Queues:
 
         timer = loop.call_later(min(seconds, _UNWATCHED_SECONDS), linger)
         try:
-            await asyncio.wrap_future(work)
+            await _end_of(work, loop)
         except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if task is None or not task.cancelling():
-                return reason
-            raise  # The request itself is being cancelled.
+            work.cancel()
+            raise
         finally:
             timer.cancel()
             if watcher is not None:
                 watcher.cancel()
                 self._count(queue, -1)
+        if work.cancelled():
+            return reason
+        work.result()
         return None
 
     def _count(self, queue: Queue, change: int) -> None:
         self._depths[queue] += change
         self._metrics.set_depth(queue, self._depths[queue])
+
+
+def _end_of(work: Future[Any], loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+    """Return what is done once `work` is. `asyncio.wrap_future` takes three times as long."""
+    ended: asyncio.Future[None] = loop.create_future()
+
+    def wake() -> None:
+        if not ended.done():
+            ended.set_result(None)
+
+    def tell_loop(_: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(wake)
+
+    work.add_done_callback(tell_loop)
+    return ended

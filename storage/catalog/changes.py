@@ -52,7 +52,7 @@ def _segments_text(base: Blob | None) -> str | None:
     return orjson.dumps([(segment.digest, segment.size) for segment in base.segments]).decode()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # It never changes, but frozen it is slow to make.
 class LogEntry:
     """A row without its bytes. Its name and revision identify a value within a version.
 

@@ -1,10 +1,9 @@
 """Idempotency keys: a repeated request gets the first one's answer, and changes nothing."""
 
 import sys
-from dataclasses import dataclass
 from functools import cache
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from fastcrc import crc32
@@ -48,8 +47,7 @@ def check_text(what: str, text: str, limit: int) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Receipt:
+class Receipt(NamedTuple):
     """A key, and a digest of the request that carried it.
 
     `line` is what the request's address leads to, or None if that is nothing. A label may come to
@@ -96,7 +94,7 @@ class Receipt:
         else:
             request = "merge", *shared, write.force
         # Only what is set is added, so that a request from before these fields stays the same.
-        request += tuple((name, v) for name in _OPTIONS if (v := getattr(write, name, None)))
+        request += tuple([(name, v) for name in _OPTIONS if (v := getattr(write, name, None))])
         # A tenant cannot know the keys of other writers, so it must not meet them.
         is_tenant = not isinstance(write, Merge) and write.branch_only
         owner = f"{write.author}\n{address.label}" if is_tenant else None
@@ -123,7 +121,7 @@ class Receipt:
     def row(self, result: Committed, time: float) -> dict[str, Any]:
         request = f"{self.request}.{self.line}" if self.line else self.request
         fields = {"model": self.model, "key": self.stored_key, "request": request, "time": time}
-        return fields | result._asdict()
+        return fields | {"version": result.version, "revision": result.revision}
 
 
 @cache

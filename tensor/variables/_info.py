@@ -207,7 +207,7 @@ class Variables(Mapping[str, VariableInfo]):
 
     def updated(self, infos: Mapping[str, VariableInfo | None]) -> "Variables":
         """Return these variables with some replaced, added or, for None, removed."""
-        if all(self._stored.get(name) == info for name, info in infos.items()):
+        if list(map(self._stored.get, infos)) == list(infos.values()):
             return self
         return Variables(info for info in {**self._stored, **infos}.values() if info)
 
