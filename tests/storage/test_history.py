@@ -34,7 +34,7 @@ class Trainer:
     """Updates rows of one table, and remembers each revision's value."""
 
     def __init__(self, store, clock):
-        self.model, self.clock = store.model("m"), clock
+        self.model, self.clock, self._rewriter = store.model("m"), clock, inside(store)._rewriter
         self.model.add_version({"table": table(0, ROWS)})
         self.values, self._random = {1: table(0, ROWS)}, np.random.default_rng(0)
 
@@ -45,6 +45,7 @@ class Trainer:
             value = self.values[max(self.values)].copy()
             value[picked] += 1
             self.values[self.model.add("table", 1.0, indices=picked)] = value
+            self._rewriter.finish()  # As it would have by the clock's next step.
 
     def check(self, store):
         forget(store)

@@ -11,6 +11,7 @@ from sqlalchemy import Double, cast, literal_column
 from varhouse.storage.catalog.postgres import PostgreSQL
 from varhouse.storage.catalog.sqlite import SQLite
 from varhouse.storage.commits import queue
+from varhouse.storage.upkeep import rewriter
 from varhouse.storage.values import _segments, files, state
 from varhouse.storage.values.objects import Objects
 
@@ -74,6 +75,7 @@ def short_chains(monkeypatch, length=8):
     """Give a `table` of 300 rows a new base once it has more than `length` deltas."""
     monkeypatch.setattr(state, "LEAST_DELTA_COST", 50_000)
     monkeypatch.setattr(state, "LEAST_CHAIN_COST", length * 50_000)
+    monkeypatch.setattr(rewriter, "_RESTS_PER_WORK", 0)
 
 
 @contextmanager
