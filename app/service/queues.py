@@ -77,7 +77,7 @@ class Queues:
 
 
 def _end_of(work: Future[Any], loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
-    """Return what is done once `work` is. `asyncio.wrap_future` takes three times as long."""
+    """Return what is done once `work` is. `asyncio.wrap_future` would also copy its outcome."""
     ended: asyncio.Future[None] = loop.create_future()
 
     def wake() -> None:
