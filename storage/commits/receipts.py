@@ -94,7 +94,7 @@ class Receipt(NamedTuple):
         else:
             request = "merge", *shared, write.force
         # Only what is set is added, so that a request from before these fields stays the same.
-        request += tuple([(name, v) for name in _OPTIONS if (v := getattr(write, name, None))])
+        request += tuple((name, v) for name in _OPTIONS if (v := getattr(write, name, None)))
         # A tenant cannot know the keys of other writers, so it must not meet them.
         is_tenant = not isinstance(write, Merge) and write.branch_only
         owner = f"{write.author}\n{address.label}" if is_tenant else None
@@ -121,7 +121,7 @@ class Receipt(NamedTuple):
     def row(self, result: Committed, time: float) -> dict[str, Any]:
         request = f"{self.request}.{self.line}" if self.line else self.request
         fields = {"model": self.model, "key": self.stored_key, "request": request, "time": time}
-        return fields | {"version": result.version, "revision": result.revision}
+        return fields | result._asdict()
 
 
 @cache

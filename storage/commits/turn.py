@@ -91,10 +91,9 @@ class Turn:
         self.number: int = seen.writes + 1 if seen else 1
         self._last = self._first = Point(seen.revision, seen.epoch) if seen else Point(0, 0)
         if seen and turns.may_continue(model, self._era, seen.writes):
-            epoch: int = seen.epoch
+            self._epoch: int = seen.epoch
         else:
-            epoch = 1 + secrets.randbits(48)
-        self.next = Point(self._last.revision + 1, epoch)
+            self._epoch = 1 + secrets.randbits(48)
         self._has_event = False
         self._on_success: list[Callable[[], object]] = []
 
@@ -102,9 +101,13 @@ class Turn:
         """Have `call` run once the turn's `write` is durable."""
         self._on_success.append(call)
 
+    @property
+    def next(self) -> Point:
+        return Point(self._last.revision + 1, self._epoch)
+
     def advance(self) -> Point:
         """Use up the `next` revision."""
-        self._last, self.next = self.next, Point(self.next.revision + 1, self.next.epoch)
+        self._last = self.next
         return self._last
 
     @contextmanager

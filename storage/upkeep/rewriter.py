@@ -63,7 +63,7 @@ class Rewriter:
     it needs no turn, and a failure costs only time.
 
     Under a flood of commits, bases would have twice the bytes of the commits themselves. So it
-    rests after each, for as long as all who want one can wait, and nobody waits in `finish`.
+    rests up to five seconds after each, unless a variable cannot wait or `finish` is called.
     """
 
     def __init__(self, files: Files) -> None:
